@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import pytest
 
-from support.jobs import INSTRUMENT, free_port
+from support.jobs import INSTRUMENT
 from support.nvml import uuid
 
 ENERGY = "matcha.energy_j"
@@ -247,12 +247,6 @@ def test_a_driver_that_hangs_on_opening_loses_no_span(jobs):
     job = jobs.instrumented(f"{STEPS}\n    steps(5)")
     assert [ENERGY in span.attributes for span in jobs.got.spans("step")] == [False] * 5
     assert "does not answer" in job.stderr
-
-
-def test_a_dead_collector_does_not_fail_the_job(jobs):
-    jobs.with_gpus(300)
-    dead = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}", "OTEL_EXPORTER_OTLP_TIMEOUT": "1"}
-    assert jobs.instrumented(f"{STEPS}\n    steps(5); print('done')", **dead).stdout == "done\n"
 
 
 def test_an_exporter_that_never_returns_does_not_keep_the_job_alive(jobs):

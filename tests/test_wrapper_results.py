@@ -143,7 +143,7 @@ def test_a_dead_collector_is_not_billed_to_the_run(jobs):
     jobs.with_gpus(300)
     job = jobs.start(MATCHA, "run", OUTPUT, f"--otlp=http://127.0.0.1:{free_port()}", "true")
     assert "pushing to" in job.stderr.readline()
-    assert "failed" in job.stderr.readline()
+    assert "not delivered" in job.stderr.readline()
     assert jobs.records("session_end")  # the run had ended before the first export
 
 

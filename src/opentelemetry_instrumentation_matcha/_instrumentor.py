@@ -8,6 +8,7 @@ from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 from . import _holds
 from ._log import Contained, warn_once
 from ._runtime import Runtime
+from ._telemetry import last_exports
 
 
 class MatchaInstrumentor(BaseInstrumentor):
@@ -41,3 +42,5 @@ class MatchaInstrumentor(BaseInstrumentor):
             if runtime:
                 runtime.stop_watching()
                 _holds.release(runtime)
+                if not _holds.current():
+                    last_exports.remove()

@@ -27,7 +27,7 @@ from ._meter import (
     attempt,
     boundaries_by,
     launcher_within,
-    send_step_notice,
+    send_notice,
     spans_hosts,
 )
 from ._runfile.destination import Destination, on_this_host
@@ -35,13 +35,12 @@ from ._runfile.records import Process
 from ._runfile.writer import RunFile
 from ._settings import REPLAYED_VARIABLE, Settings, read_settings
 from ._steps import FrameworkWatch, Loops, OptimizerWatch, PhaseLog, PhaseWatch, StepWindows, UpdateLog
-from ._telemetry import Gate, Instruments, Providers, Recorder, names, summary_line
+from ._telemetry import Gate, Instruments, Providers, Recorder, last_exports, names, summary_line
 from ._version import __version__
 
 if TYPE_CHECKING:
     from ._kernels.capture import KernelCapture
 
-_CHILD_EXPORT_WAIT_S = 2.5
 _USUAL_INTERVAL_MS = 100
 
 
@@ -102,6 +101,7 @@ class Runtime:
 
     def start(self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None) -> None:
         self.lineage.bequeath(os.environ, None)
+        last_exports.serve(self.lineage)
         self._providers.attach(tracer_provider, meter_provider)
         if hasattr(os, "register_at_fork"):  # such a hook cannot be removed, so it must not keep us alive
             after_fork = weakref.WeakMethod(self._after_fork)
@@ -156,6 +156,7 @@ class Runtime:
             run = self.recorder.record_run(totals) if totals else None
             if self._run_file:
                 self._run_file.close(run, exit_code)
+                last_exports.run_file = self._run_file.saved_to
             for notify in self.on_finish.copy():
                 notify()
             if totals and self.settings.summary and self.recorder.has_run(totals) and (line := summary_line(totals)):
@@ -226,7 +227,7 @@ class Runtime:
     def _give_step_notice(self, now: float, flushing: bool) -> None:
         if self._owes_step_notice and self.recorder.progress.has_stepped:
             self._owes_step_notice = False
-            send_step_notice(self.lineage)
+            send_notice(self.lineage, "steps")
 
     def _after_fork(self) -> None:
         with Contained("setting up after a fork"):
@@ -238,6 +239,7 @@ class Runtime:
             ended = parent.meter.closed
             parent.meter.abandon()
             self.lineage = self.lineage.forked(parent.traceparent)
+            last_exports.serve(self.lineage)
             self.recorder, self._run_file, self.loops = self._build()
             self.recorder.meter.closed = ended
             self.recorder.meter.on_start.append(self._export_when_child_exits)
@@ -259,12 +261,9 @@ class Runtime:
     def _finish_child(self) -> None:
         if self._stopped:
             return
+        last_exports.begin()
         self.finish()
-        with Contained("exporting from a child process"):
-            # On a thread, because a flush to a dead collector ignores its timeout.
-            export = threading.Thread(target=self._providers.force_flush, name="matcha-export", daemon=True)
-            export.start()
-            export.join(_CHILD_EXPORT_WAIT_S)
+        last_exports.send("force_flush")  # a shutdown would close connections that are also the parent's
 
 
 def _configured(lineage: Lineage, settings: Settings, command: Sequence[str]) -> Lineage:

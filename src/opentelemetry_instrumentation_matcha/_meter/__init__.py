@@ -7,12 +7,12 @@ from .framework import TorchView, wait_for_torch
 from .job import attempt, launcher_within, spans_hosts
 from .lineage import OWNER_VARIABLE, Lineage, Role, random_id
 from .meter import Meter
+from .notices import Notices, send_notice
 from .period import Observer, Period, PhaseName, PhaseUse, SpanIds, StepTally
 from .progress import Progress, StepSource
 from .reports import Books, DeviceReport, Health, RunTotals
 from .roster import Roster, Scope
 from .sensor import Sensor, drain, weakest_source
-from .step_notice import StepNotices, send_step_notice
 from .values import MOST_VALUES, TOKENS, ValueLog
 from .window import GpuUse, Measurement, Window
 
@@ -29,6 +29,7 @@ __all__ = [
     "Lineage",
     "Measurement",
     "Meter",
+    "Notices",
     "Observer",
     "Period",
     "PhaseName",
@@ -40,7 +41,6 @@ __all__ = [
     "Scope",
     "Sensor",
     "SpanIds",
-    "StepNotices",
     "StepSource",
     "StepTally",
     "SystemClock",
@@ -53,7 +53,7 @@ __all__ = [
     "drain",
     "launcher_within",
     "random_id",
-    "send_step_notice",
+    "send_notice",
     "spans_hosts",
     "wait_for_torch",
     "weakest_source",

@@ -48,6 +48,7 @@ class RunFile:
     ) -> None:
         self._process = random_id()
         self._destination = destination_at(output, run_id, self._process) if isinstance(output, str) else output
+        self._path = output if isinstance(output, str) else None
         self._run_id = run_id
         self._books = books
         self._is_descendant = is_descendant
@@ -66,6 +67,12 @@ class RunFile:
         self._start: Fields | None = None
         self._gpus: set[Identity] = set()
         self._header_due = self._retry_due = self._energy_until = -math.inf
+
+    @property
+    def saved_to(self) -> str | None:
+        """The file or folder, once all the records are in it."""
+        is_whole = self._closed and self._written and not (self._lines or self._waiting)
+        return self._path if is_whole and self._path and not self._path.startswith("/dev/") else None
 
     def start(self) -> None:
         self._header_due = self._meter.clock.now() + _HEADER_PATIENCE_S

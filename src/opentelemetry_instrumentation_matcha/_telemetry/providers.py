@@ -14,6 +14,7 @@ from opentelemetry.sdk.trace import SpanProcessor
 from .._log import Contained, warn_once
 from .._patches import Patches
 from . import sdk_internals
+from .last_exports import last_exports
 
 _attaching = Contained("attaching to a provider")
 _draining = Contained("flushing")
@@ -45,20 +46,18 @@ class Providers:
         self._run_first_at_exit()
         self._find("tracer", tracer_provider, trace, self._use_tracer_provider)
         self._find("meter", meter_provider, getattr(metrics, "_internal", metrics), self._use_meter_provider)
+        if logs := sdk_internals.logs_api():
+            with _attaching:
+                self._find("logger", None, logs, self._use_logger_provider)
 
     def detach(self) -> None:
         self._attached = False
-        atexit.unregister(self._client.finish)
+        atexit.unregister(self._finish_at_exit)
         self._patches.undo()
         sdk_internals.remove_span_processor(self.tracer_provider, self._gate)
 
     def have_room(self) -> bool:
         return sdk_internals.batch_queues_have_room(self.tracer_provider)
-
-    def force_flush(self) -> None:
-        for provider in (self.tracer_provider, self.meter_provider):
-            with _draining:
-                getattr(provider, "force_flush", lambda: None)()
 
     def _find(self, signal: str, given: object, api: ModuleType, use: Callable[[Any], None]) -> None:
         get_global = getattr(api, f"get_{signal}_provider")
@@ -93,11 +92,32 @@ class Providers:
                 "processors", f"{type(provider).__name__} takes no span processors, so your spans carry no energy"
             )
         self._drain_before(provider)
+        self._watch_exports(provider, "traces", "add_span_processor")
 
     def _use_meter_provider(self, provider: Any) -> None:
         self.meter_provider = provider
         self._client.use_meter_provider(provider)
         self._drain_before(provider)
+        self._watch_exports(provider, "metrics")
+
+    def _use_logger_provider(self, provider: Any) -> None:
+        self._run_first_at_exit()
+        self._watch_exports(provider, "logs", "add_log_record_processor")
+
+    def _watch_exports(self, provider: Any, signal: str, adder: str = "") -> None:
+        """A job often adds its processors after it has installed their provider."""
+        last_exports.watch(provider, signal)
+        if add := getattr(provider, adder, None):
+
+            @functools.wraps(add)
+            def add_and_watch(*args: Any, **kwargs: Any) -> Any:
+                result = add(*args, **kwargs)
+                if self._attached:
+                    with _attaching:
+                        last_exports.watch(provider, signal)
+                return result
+
+            self._patches.replace(provider, adder, add_and_watch)
 
     def _drain_before(self, provider: Any) -> None:
         """Our processor is added after the job's, which would otherwise flush and close while we still held spans."""
@@ -125,5 +145,10 @@ class Providers:
 
     def _run_first_at_exit(self) -> None:
         """Handlers run in reverse, and a provider registered its own, unwrapped, when it was built."""
-        atexit.unregister(self._client.finish)
-        atexit.register(self._client.finish)
+        for handler in (last_exports.limit_shutdowns, self._finish_at_exit):
+            atexit.unregister(handler)
+            atexit.register(handler)
+
+    def _finish_at_exit(self) -> None:
+        last_exports.begin()
+        self._client.finish()

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
+import threading
 from collections.abc import Iterable, Mapping
-from typing import Any
+from types import ModuleType
+from typing import Any, NamedTuple
 
 from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import Span
 
 from .attributes import Attributes
+
+QUEUE_LOGGER = "opentelemetry.sdk._shared_internal"
 
 
 def processor_of(span: object) -> Any:
@@ -52,7 +57,7 @@ def set_valid_attributes(span: Span, attributes: Attributes) -> None:
 
 def batch_queues_have_room(provider: object) -> bool:
     """Whether every BatchSpanProcessor of a provider can take another span, with room left for the job's own."""
-    for processor in getattr(getattr(provider, "_active_span_processor", None), "_span_processors", ()):
+    for processor in processors_of(provider, "traces"):
         with contextlib.suppress(AttributeError, TypeError):
             batch = processor._batch_processor
             # Below a whole batch its worker sleeps, so waiting would not help.
@@ -83,3 +88,66 @@ def forget_recorded(instruments: Iterable[Any]) -> None:
         with contextlib.suppress(AttributeError):
             for storage in instrument._measurement_consumer._reader_storages.values():
                 storage._instrument_view_instrument_matches.pop(instrument, None)
+
+
+def logs_api() -> ModuleType | None:
+    """Where the global LoggerProvider is set. The package lost its underscore in 1.46."""
+    for name in ("opentelemetry.logs._internal", "opentelemetry._logs._internal"):
+        with contextlib.suppress(ImportError):
+            return importlib.import_module(name)
+    return None
+
+
+def processors_of(provider: Any, signal: str) -> tuple[Any, ...]:
+    """Its span processors, metric readers or log processors. Empty for a provider that is not the SDK's."""
+    with contextlib.suppress(AttributeError, TypeError):
+        if signal == "traces":
+            return tuple(provider._active_span_processor._span_processors)
+        if signal == "logs":
+            return tuple(provider._multi_log_record_processor._log_record_processors)
+        return tuple(provider._metric_readers)
+    return ()
+
+
+class OtlpParts(NamedTuple):
+    """The inside of a processor or reader that sends OTLP from a thread of its own."""
+
+    signal: str
+    processor: Any
+    batch: Any  # None for a reader
+    exporter: Any
+    endpoint: str
+
+    @classmethod
+    def of(cls, processor: Any, signal: str) -> OtlpParts | None:
+        with contextlib.suppress(AttributeError):
+            batch = None if signal == "metrics" else processor._batch_processor
+            exporter = (batch or processor)._exporter
+            parts = cls(signal, processor, batch, exporter, str(exporter._endpoint))
+            is_otlp = any(kind.__module__.startswith("opentelemetry.exporter.otlp.") for kind in type(exporter).__mro__)
+            if is_otlp and parts.thread() and (batch is None or callable(batch.emit)):
+                return parts
+        return None
+
+    def thread(self) -> threading.Thread | None:
+        """While it runs. `shutdown` has it send what is left, and joins it."""
+        thread = getattr(self.batch, "_worker_thread", None) or getattr(self.processor, "_daemon_thread", None)
+        return thread if isinstance(thread, threading.Thread) and thread.is_alive() else None
+
+    def queued(self) -> int:
+        return len(getattr(self.batch, "_queue", ()))
+
+    def is_exporting(self) -> bool:
+        with contextlib.suppress(AttributeError):
+            return bool((self.batch or self.processor)._export_lock.locked())
+        return False
+
+    def timeout_s(self) -> float | None:
+        timeout = getattr(self.exporter, "_timeout", getattr(getattr(self.exporter, "_client", None), "_timeout", None))
+        return timeout if isinstance(timeout, int | float) else None
+
+    def hurry(self) -> None:
+        """Have a batch processor send what it holds now, and stay open for more."""
+        with contextlib.suppress(AttributeError, TypeError):
+            self.batch._schedule_delay = min(self.batch._schedule_delay, 0.01)
+            self.batch._worker_awaken.set()

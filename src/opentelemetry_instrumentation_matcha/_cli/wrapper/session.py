@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..._log import Contained
-from ..._meter import OWNER_VARIABLE, Books, Lineage, Measurement, RunTotals, Scope, StepNotices
+from ..._meter import OWNER_VARIABLE, Books, Lineage, Measurement, Notices, RunTotals, Scope
 from ..._runfile.destination import Stream, write_fully
 from ..._runtime import Runtime
 from ..._settings import Settings
 from ..._steps.group import Steps
-from ..._telemetry import names, summary_line
+from ..._telemetry import last_exports, names, summary_line
 from .. import exporters
 from ..messages import printable, say
 from . import child, flags
@@ -100,6 +100,7 @@ class _Session:
             passage.start()
         status = child.status_of(self._signals.relay_until_exit(process, passage.resize if passage else bool))
         self.was_interrupted = process.returncode == -signal.SIGINT and self._signals.saw_ctrl_c
+        last_exports.begin()
         if passage:
             passage.child_has_exited()
             passage.wait(_LAST_LINES_WAIT_S)
@@ -111,7 +112,7 @@ class _Session:
 
     def close(self) -> bool:
         """Says whether every export has ended."""
-        has_ended = self._telemetry.shut_down()
+        has_ended = last_exports.send("shutdown")
         self._signals.release()
         if self._passage:
             self._passage.wait(None)  # as the job itself would wait for a slow reader
@@ -143,7 +144,7 @@ class _Session:
         from .passage import Passage
         from .suffix import StepLines, Suffixes
 
-        recorder, notices = self._runtime.recorder, StepNotices(self._runtime.lineage)
+        recorder, notices = self._runtime.recorder, Notices(self._runtime.lineage, "steps")
 
         def record(steps: Steps, measurement: Measurement) -> None:
             if notices.has_one():  # an instrumented process of the job records its steps, and knows them better

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import logging
 import os
 import socket
-import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -23,44 +20,25 @@ from .. import exporters
 from ..messages import printable
 
 _EXPORT_INTERVAL_MS = 10_000
-_EXIT_STALL_S = 2.0
 
 
 class Telemetry:
     def __init__(self, attributes: Mapping[str, str], readers: list[Any], interval_ms: int | None) -> None:
         self.late_attributes: Callable[[], Mapping[str, str]] = dict
         """For the metrics' resource, which is made before the driver has answered."""
-        self._moved_at = 0.0
         self._late: Resource | None = None
         self._complaints = _Complaints()
         resource = _resource(attributes)
         self.tracer_provider = TracerProvider(resource=resource, shutdown_on_exit=False)
         self.meter_provider: Any = metrics.NoOpMeterProvider()
-        self._exporting: list[Any] = []
         for exporter in _built("traces"):
             from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-            self.tracer_provider.add_span_processor(BatchSpanProcessor(self._watched(exporter, lambda spans: spans)))
-            self._exporting = [self.tracer_provider]
+            self.tracer_provider.add_span_processor(BatchSpanProcessor(exporter))
         if readers := [*readers, *(self._reader(exporter, interval_ms) for exporter in _built("metrics"))]:
             from opentelemetry.sdk.metrics import MeterProvider
 
             self.meter_provider = MeterProvider(readers, resource, shutdown_on_exit=False)
-            self._exporting.append(self.meter_provider)
-
-    def shut_down(self) -> bool:
-        """Send what is left, for as long as exports keep succeeding. Says whether that was all."""
-        threads = [threading.Thread(target=_shut_down, args=[provider], daemon=True) for provider in self._exporting]
-        self._moved_at = time.monotonic()
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            while thread.is_alive() and (left_s := self._moved_at + _EXIT_STALL_S - time.monotonic()) > 0:
-                thread.join(left_s)
-        if any(thread.is_alive() for thread in threads):
-            _complain(f"no answer within {_EXIT_STALL_S:g} s of the job's end")
-            return False
-        return True
 
     def _reader(self, exporter: Any, interval_ms: int | None) -> Any:
         from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
@@ -68,20 +46,9 @@ class Telemetry:
         if isinstance(exporter, MetricReader):
             return exporter
         interval_ms = interval_ms or (None if os.environ.get("OTEL_METRIC_EXPORT_INTERVAL") else _EXPORT_INTERVAL_MS)
-        return PeriodicExportingMetricReader(self._watched(exporter, self._with_late_attributes), interval_ms)
-
-    def _watched(self, exporter: Any, prepare: Callable[[Any], Any]) -> Any:
         export = exporter.export
-
-        @functools.wraps(export)
-        def export_and_note(batch: Any, *args: object, **kwargs: object) -> Any:
-            result = export(prepare(batch), *args, **kwargs)
-            if getattr(result, "name", None) == "SUCCESS":
-                self._moved_at = time.monotonic()
-            return result
-
-        exporter.export = export_and_note
-        return exporter
+        exporter.export = lambda data, *args, **kwargs: export(self._with_late_attributes(data), *args, **kwargs)
+        return PeriodicExportingMetricReader(exporter, interval_ms)
 
     def _with_late_attributes(self, data: Any) -> Any:
         if self._late is None and (attributes := self.late_attributes()):  # once, or the series would split
@@ -130,10 +97,3 @@ def _resource(attributes: Mapping[str, str]) -> Resource:
     """Ours are defaults, which OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES override."""
     ours = {"service.name": "matcha", "service.version": __version__, "host.name": socket.gethostname(), **attributes}
     return Resource.create(ours).merge(OTELResourceDetector().detect())
-
-
-def _shut_down(provider: Any) -> None:
-    try:
-        provider.shutdown()
-    except Exception as error:  # noqa: BLE001
-        _complain(str(error))

@@ -1,0 +1,251 @@
+"""The exit, with a collector that is dead or slow. benchmarks/exit.py has the times.
+
+That the wait is cut shows in the line: an exporter left to its retries would print them instead, or be answered.
+"""
+
+import re
+import sys
+
+import pytest
+
+from support.collectors import PROTOCOLS, Collector
+from support.jobs import INSTRUMENT, MATCHA
+
+HTTP = "http/protobuf"
+each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
+
+WORK = """
+    import atexit, os, sys, time
+    from opentelemetry import metrics, trace
+    try:
+        from opentelemetry import logs
+    except ImportError:
+        from opentelemetry import _logs as logs
+
+    def work(spans, records=0):
+        for _ in range(spans):
+            trace.get_tracer("job").start_span("work").end()
+        for _ in range(records):
+            logs.get_logger("job").emit(body="hello")
+"""
+OWN_PROVIDERS = """
+    import opentelemetry_instrumentation_matcha as matcha
+    from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.metrics import MeterProvider
+    from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor, ConsoleSpanExporter
+
+    def install_providers(**options):
+        metrics.set_meter_provider(MeterProvider([PeriodicExportingMetricReader(OTLPMetricExporter(**options))]))
+        trace.set_tracer_provider(provider := TracerProvider())
+        provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter(**options)))
+        return provider
+"""
+
+
+@pytest.fixture(autouse=True)
+def _gpu(jobs):
+    jobs.with_gpus(300)
+    jobs.env |= {"OTEL_LOGS_EXPORTER": "otlp", "OTEL_BSP_SCHEDULE_DELAY": "60000", "OTEL_BLRP_SCHEDULE_DELAY": "60000"}
+
+
+def with_own_providers(jobs, source, collector):
+    return jobs.run(sys.executable, jobs.script(WORK + OWN_PROVIDERS + source), **collector.env)
+
+
+def missing(job):
+    """What each line of the job's stderr says was not delivered. Any other line is given whole."""
+    return [re.sub(r"^matcha: (.*) (was|were) not delivered to .*", r"\1", line) for line in job.stderr.splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("protocol", "how", "cause"),
+    [
+        ("grpc", "refused", "Connection refused"),
+        ("grpc", "deaf", "no answer in time"),
+        ("grpc", "503", "UNAVAILABLE"),
+        (HTTP, "refused", "Connection refused"),
+        (HTTP, "deaf", "no answer in time"),
+        (HTTP, "503", "Service Unavailable"),
+    ],
+)
+def test_one_line_says_what_a_dead_collector_did_not_get(jobs, protocol, how, cause):
+    with Collector.dead(protocol, how) as collector:
+        job = jobs.instrumented(f"{WORK}\n    work(5, 1); sys.exit(3)", status=3, **collector.env)
+    what = "6 spans, 1 log record and the last metrics"
+    (line,) = job.stderr.splitlines()
+    assert line.startswith(f"matcha: {what} were not delivered to {collector.address} (")
+    assert cause in line
+
+
+def test_the_count_includes_what_a_full_queue_dropped_and_the_run_file_is_named(jobs):
+    with Collector(HTTP, "deaf") as collector:
+        secret = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://me:hunter2@{collector.address}/hunter3"}
+        job = jobs.instrumented(f"{WORK}\n    work(3000)", OTEL_PYTHON_MATCHA_OUTPUT="run.jsonl", **secret)
+    assert job.stderr.splitlines()[-1] == (
+        f"matcha: 3,001 spans and the last metrics were not delivered to {collector.address} (no answer in time); "
+        f"the run's energy is in {jobs.folder / 'run.jsonl'}, which `matcha upload` can send later"
+    )
+    assert jobs.records("session_end")
+
+
+def test_a_run_file_that_could_not_be_written_is_not_named(jobs):
+    with Collector(HTTP, "refused") as collector:
+        job = jobs.instrumented(WORK, OTEL_PYTHON_MATCHA_OUTPUT="/proc/nowhere/run.jsonl", **collector.env)
+    assert "not delivered" in job.stderr
+    assert "upload" not in job.stderr
+
+
+@each_protocol
+def test_a_backlog_is_waited_for_while_it_moves(jobs, protocol):
+    with Collector(protocol, answer=lambda signal, number: 0.6) as collector:
+        job = jobs.instrumented(f"{WORK}\n    work(79, 2)", OTEL_BSP_MAX_EXPORT_BATCH_SIZE="10", **collector.env)
+    assert (job.stderr, collector.accepted) == ("", {"traces": 80, "metrics": 1, "logs": 2})
+
+
+def test_a_collector_that_is_known_to_be_slow_is_given_its_time(jobs):
+    source = f"{WORK}\n    work(1); trace.get_tracer_provider().force_flush(); work(2)"
+    with Collector(HTTP, answer=lambda signal, number: 3.5 if signal == "traces" else 0) as collector:
+        job = jobs.instrumented(source, **collector.env)
+    assert (job.stderr, collector.accepted["traces"]) == ("", 4)
+
+
+def test_a_collector_that_dies_during_the_backlog_is_missing_only_the_rest(jobs):
+    with Collector(HTTP, answer=lambda signal, number: 0 if number < 2 else None) as collector:
+        job = jobs.instrumented(f"{WORK}\n    work(49)", OTEL_BSP_MAX_EXPORT_BATCH_SIZE="10", **collector.env)
+    assert missing(job)[-1] == f"{50 - collector.accepted['traces']} spans"
+    assert collector.accepted["traces"]
+
+
+@pytest.mark.parametrize(("refuses", "what"), [("metrics", "the last metrics"), ("traces", "3 spans")])
+def test_a_signal_that_is_refused_does_not_cost_the_others(jobs, refuses, what):
+    with Collector(HTTP, answer=lambda signal, number: None if signal == refuses else 0) as collector:
+        job = jobs.instrumented(f"{WORK}\n    work(2, 1)", **collector.env)
+    assert missing(job) == [what]
+    assert collector.accepted == {key: n for key, n in {"traces": 3, "metrics": 1, "logs": 1}.items() if key != refuses}
+
+
+@pytest.mark.parametrize(
+    ("options", "variables", "expected"),
+    [
+        ("", {}, ["2 spans"]),
+        ("", {"OTEL_EXPORTER_OTLP_METRICS_TIMEOUT": "20"}, ["2 spans"]),
+        ("", {"OTEL_EXPORTER_OTLP_TIMEOUT": "10"}, []),
+        ("", {"OTEL_BSP_EXPORT_TIMEOUT": "20000"}, []),
+        ("timeout=20", {}, []),
+    ],
+)
+def test_a_timeout_that_the_user_has_set_is_waited_out(jobs, options, variables, expected):
+    jobs.env |= variables
+    source = f"    install_providers({options}); matcha.MatchaInstrumentor().instrument(); work(1)"
+    with Collector(HTTP, answer=lambda signal, number: (4 + 4 * len(expected)) * (signal == "traces")) as collector:
+        assert missing(with_own_providers(jobs, source, collector)) == expected
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "matcha.MatchaInstrumentor().instrument(); install_providers(); work(2)",
+        "install_providers(); session = matcha.Session(); session.start(); work(2); session.stop()",
+    ],
+)
+def test_a_job_with_providers_of_its_own(jobs, source):
+    with Collector(HTTP, "refused") as collector:
+        (what,) = missing(with_own_providers(jobs, f"    {source}", collector))
+    assert what.startswith("3 spans")
+
+
+def test_the_jobs_exit_handlers_and_other_processors_lose_nothing(jobs):
+    source = """
+    class Slow(ConsoleSpanExporter):
+        def export(self, spans):
+            time.sleep(3)
+            return super().export(spans)
+
+    install_providers().add_span_processor(BatchSpanProcessor(Slow(formatter=lambda span: span.name + " ")))
+    atexit.register(work, 1)  # runs after ours, and before the providers'
+    matcha.MatchaInstrumentor().instrument()
+    atexit.register(work, 1)
+    """
+    with Collector(HTTP, "refused") as collector:
+        job = with_own_providers(jobs, source, collector)
+    assert job.stdout.split() == ["work", "train.run", "work"]
+    assert missing(job) == ["3 spans and the last metrics"]
+
+
+def test_a_slow_exit_handler_uses_none_of_the_collectors_time(jobs):
+    source = """
+    install_providers()
+    atexit.register(lambda: (time.sleep(3), work(1)))
+    matcha.MatchaInstrumentor().instrument()
+    """
+    with Collector(HTTP, answer=lambda signal, number: 0.7) as collector:
+        job = with_own_providers(jobs, source, collector)
+    assert (job.stderr, collector.accepted) == ("", {"traces": 2, "metrics": 1})
+
+
+@pytest.mark.parametrize("call", ["shutdown", "force_flush"])
+def test_the_jobs_own_call_waits_and_complains_as_ever(jobs, call):
+    source = f"""
+    provider = install_providers()
+    atexit.register(lambda: provider.{call}())
+    matcha.MatchaInstrumentor().instrument()
+    """
+    with Collector(HTTP, answer=lambda signal, number: 0 if signal == "metrics" else 3 if number else None) as slow:
+        job = with_own_providers(jobs, source, slow)
+    (line,) = job.stderr.splitlines()
+    assert line.startswith("Transient error")
+    assert slow.accepted["traces"] == 1
+
+
+def test_uninstrument_leaves_the_exit_to_the_sdk(jobs):
+    source = "    install_providers(); (it := matcha.MatchaInstrumentor()).instrument(); it.uninstrument()"
+    with Collector(HTTP, answer=lambda signal, number: 3 * (signal == "traces")) as collector:
+        job = with_own_providers(jobs, source, collector)
+    assert (job.stderr, collector.accepted["traces"]) == ("", 1)
+
+
+@each_protocol
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_child_and_its_parent_each_speak_of_their_own(jobs, protocol, method):
+    source = f"""
+    import multiprocessing
+    if __name__ == "__main__":
+        work(4)
+        child = multiprocessing.get_context("{method}").Process(target=work, args=[2])
+        child.start()
+        child.join()
+        sys.exit(child.exitcode)
+    """
+    with Collector(protocol, "refused") as collector:
+        job = jobs.instrumented(WORK + source, GRPC_VERBOSITY="NONE", PYTHONWARNINGS="ignore", **collector.env)
+    assert [what.split(" and ")[0] for what in missing(job)] == ["2 spans", "5 spans"]
+
+
+def test_the_owner_does_not_wait_again_for_a_collector_that_its_job_found_dead(jobs):
+    """Alone, the wrapper would be answered in time."""
+    with Collector(HTTP, answer=lambda signal, number: 1.5 if number or signal != "traces" else 8) as collector:
+        script = jobs.script(f"{WORK}\n    work(2)")
+        job = jobs.run(MATCHA, "run", INSTRUMENT, sys.executable, script, **collector.env)
+    assert [what.split(" and ")[0] for what in missing(job)] == ["2 spans", "1 span"]
+
+
+@pytest.mark.torch
+def test_each_torchrun_rank_has_its_line(jobs):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    script = jobs.script(f"{WORK}\n    work(2 + int(os.environ['RANK']))")
+    with Collector("grpc", "deaf") as collector:
+        job = jobs.run(INSTRUMENT, *torchrun, *rendezvous, script, **collector.env)
+    assert sorted(re.findall(r"matcha: (\d) span", job.stderr)) == ["1", "2", "3"]
+
+
+@each_protocol
+@pytest.mark.parametrize("verb", ["run", "wrap"])
+def test_the_wrapper_says_the_same(jobs, verb, protocol):
+    with Collector(protocol, "refused") as collector:
+        job = jobs.run(MATCHA, verb, "--output=run.jsonl", "sh", "-c", "exit 3", status=3, **collector.env)
+    assert missing(job) == ["1 span and the last metrics"]
+    assert "run.jsonl" in job.stderr
