@@ -105,6 +105,13 @@ def test_a_backlog_is_waited_for_while_it_moves(jobs, protocol):
     assert (job.stderr, collector.accepted) == ("", {"traces": 80, "metrics": 1, "logs": 2})
 
 
+def test_what_we_hold_at_the_exit_does_not_overflow_the_queue(jobs):
+    small = {"OTEL_BSP_MAX_QUEUE_SIZE": "20", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "20"}
+    with Collector(HTTP, answer=lambda signal, number: 1.7 * (signal == "traces" and number == 1)) as collector:
+        job = jobs.instrumented(f"{WORK}\n    work(199)", **small, **collector.env)
+    assert (job.stderr, collector.accepted["traces"]) == ("", 200)
+
+
 def test_a_collector_that_is_known_to_be_slow_is_given_its_time(jobs):
     source = f"{WORK}\n    work(1); trace.get_tracer_provider().force_flush(); work(2)"
     with Collector(HTTP, answer=lambda signal, number: 3.5 if signal == "traces" else 0) as collector:

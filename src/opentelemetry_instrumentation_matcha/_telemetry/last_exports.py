@@ -32,6 +32,7 @@ _MOST_FOR_SETTLING_S = 1.7  # so that a hung driver leaves a working collector s
 _GRACE_S = 0.3  # what an export gets when the budget is spent
 _SLOWNESS = 1.5  # an export may take this many times as long as the last one did
 _SDK_WAIT_S = 30.0
+_OVERFLOW_WAIT_S = 60.0  # on top of that, for more than the queue holds
 _NOTICE_LIFE_S = 10.0
 _POLL_S = 0.01
 _ITEMS = {"traces": "span", "logs": "log record"}
@@ -95,17 +96,16 @@ class LastExports:
             for provider, signal in list(self._providers.items()):
                 self.watch(provider, signal)
             for pipeline in self._pipelines:
-                pipeline.is_quiet = True
-                # An old failure says nothing of now, and an export may have begun before we watched.
-                pipeline.unanswered_since = (
-                    (pipeline.unanswered_since or now) if pipeline.parts.is_exporting() else None
-                )
-            logging.getLogger(sdk_internals.QUEUE_LOGGER).addFilter(self._is_news)
+                pipeline.begin_exit()
             for notice in self._notices.take() if self._notices else ():
                 collector, _, sent_at = notice.rpartition(" ")
                 with contextlib.suppress(ValueError):
                     if now - float(sent_at) < _NOTICE_LIFE_S:
                         self._known_dead.add(collector)
+
+    def takes_everything(self, processor: object) -> bool:
+        """At exit no span waits for room in a queue, as a dead collector would never make any."""
+        return self._began < math.inf and self._pipeline_of(processor) is not None
 
     def limit_shutdowns(self) -> None:
         """At exit, before the providers' own handlers. They run in their turn, and only their waiting changes."""
@@ -159,6 +159,7 @@ class LastExports:
 
     def _wait(self, pipeline: Pipeline, thread: threading.Thread, most_s: float) -> None:
         pipeline.is_closing, began = True, time.monotonic()
+        most_s += _OVERFLOW_WAIT_S if pipeline.overflow else 0
         is_limited = not pipeline.was_asked_to_wait(longer_than_s=_BUDGET_S)
         while thread.is_alive() and (now := time.monotonic()) < began + most_s:
             if is_limited and now > self._deadline(pipeline, began):
@@ -186,11 +187,6 @@ class LastExports:
         patience_s = max(_BUDGET_S if is_working else _GRACE_S, _SLOWNESS * latency_s)
         left_s = 0 if pipeline.collector in self._known_dead else _BUDGET_S - self._spent_s
         return max(since + patience_s, max(since, waiting_since) + left_s)
-
-    def _is_news(self, record: logging.LogRecord) -> bool:
-        """Our line counts the spans that find the queue full."""
-        is_stuck = any(pipeline.is_quiet and pipeline.unanswered_since for pipeline in self._pipelines)
-        return not (is_stuck and str(record.msg).startswith("Queue full"))
 
     def _report(self) -> None:
         missing, self._missing = self._missing, []

@@ -8,12 +8,14 @@ import os
 import re
 import threading
 import time
+from collections import deque
 from typing import Any
 
 from .._patches import Patches
 from .sdk_internals import OtlpParts
 
 _USUAL_TIMEOUT_S = 10
+_MOST_OVERFLOW = 100_000
 _TIMEOUT_VARIABLES = {
     "traces": "OTEL_BSP_EXPORT_TIMEOUT",
     "metrics": "OTEL_METRIC_EXPORT_TIMEOUT",
@@ -30,7 +32,7 @@ _CAUSES = (
 
 
 class Pipeline:
-    """A batch processor or a periodic reader, with its exporter. Exports go on exactly as they would unwatched."""
+    """A batch processor or a periodic reader, with its exporter. Until the exit it is only watched."""
 
     def __init__(self, parts: OtlpParts) -> None:
         self.parts = parts
@@ -38,7 +40,7 @@ class Pipeline:
         self.latency_s: float | None = None
         """Of the last export: 0 if it failed, and None before the first."""
         self.start_afresh()
-        self.owed = parts.queued()
+        self.owed = len(parts.queue())
         self._patches = Patches()
         self._watch_exporter()
         if parts.batch:
@@ -53,6 +55,8 @@ class Pipeline:
         self.is_quiet = False
         """Whether the exporter's messages are kept out of the job's output."""
         self.is_closing = False
+        self.overflow: deque[Any] | None = None
+        """At exit, what finds the queue full."""
         self.owed = 0
         """Spans or log records that were handed over and have not been delivered."""
         self.unanswered_since: float | None = None
@@ -60,6 +64,11 @@ class Pipeline:
         self.succeeded_at = 0.0
         self.cause: str | None = None
         self._sender: int | None = None
+
+    def begin_exit(self) -> None:
+        self.is_quiet, self.overflow = True, deque(maxlen=_MOST_OVERFLOW)
+        # An old failure says nothing of now, and an export may have begun before we watched.
+        self.unanswered_since = (self.unanswered_since or time.monotonic()) if self.parts.is_exporting() else None
 
     def remove(self) -> None:
         self._patches.undo()
@@ -91,6 +100,9 @@ class Pipeline:
                     self.latency_s, self.unanswered_since = self.succeeded_at - began, None
                     self.cause = None
                     self.owed -= len(args[0]) if args and isinstance(args[0], list) else 0
+                queue = self.parts.queue()
+                while self.overflow and len(queue) < (queue.maxlen or 0):
+                    queue.appendleft(self.overflow.popleft())
             return result
 
         self._patches.replace(self.parts.exporter, "export", export_and_note)
@@ -99,9 +111,12 @@ class Pipeline:
         """On their way in, because a full queue drops its oldest without a count."""
         emit = self.parts.batch.emit
 
-        def count_and_emit(*args: Any, **kwargs: Any) -> Any:
+        def count_and_emit(item: Any, *args: Any, **kwargs: Any) -> None:
             self.owed += not self.is_closing
-            return emit(*args, **kwargs)
+            if self.overflow is not None and len(queue := self.parts.queue()) == queue.maxlen:
+                self.overflow.append(item)
+            else:
+                emit(item, *args, **kwargs)
 
         self._patches.replace(self.parts.batch, "emit", count_and_emit)
 

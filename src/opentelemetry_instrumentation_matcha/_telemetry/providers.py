@@ -57,7 +57,8 @@ class Providers:
         sdk_internals.remove_span_processor(self.tracer_provider, self._gate)
 
     def have_room(self) -> bool:
-        return sdk_internals.batch_queues_have_room(self.tracer_provider)
+        processors = sdk_internals.processors_of(self.tracer_provider, "traces")
+        return sdk_internals.batch_queues_have_room(p for p in processors if not last_exports.takes_everything(p))
 
     def _find(self, signal: str, given: object, api: ModuleType, use: Callable[[Any], None]) -> None:
         get_global = getattr(api, f"get_{signal}_provider")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import importlib
 import threading
+from collections import deque
 from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -14,8 +15,6 @@ from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import Span
 
 from .attributes import Attributes
-
-QUEUE_LOGGER = "opentelemetry.sdk._shared_internal"
 
 
 def processor_of(span: object) -> Any:
@@ -55,9 +54,9 @@ def set_valid_attributes(span: Span, attributes: Attributes) -> None:
         span.set_attributes(attributes)
 
 
-def batch_queues_have_room(provider: object) -> bool:
-    """Whether every BatchSpanProcessor of a provider can take another span, with room left for the job's own."""
-    for processor in processors_of(provider, "traces"):
+def batch_queues_have_room(processors: Iterable[Any]) -> bool:
+    """Whether every BatchSpanProcessor among them can take another span, with room left for the job's own."""
+    for processor in processors:
         with contextlib.suppress(AttributeError, TypeError):
             batch = processor._batch_processor
             # Below a whole batch its worker sleeps, so waiting would not help.
@@ -125,7 +124,7 @@ class OtlpParts(NamedTuple):
             exporter = (batch or processor)._exporter
             parts = cls(signal, processor, batch, exporter, str(exporter._endpoint))
             is_otlp = any(kind.__module__.startswith("opentelemetry.exporter.otlp.") for kind in type(exporter).__mro__)
-            if is_otlp and parts.thread() and (batch is None or callable(batch.emit)):
+            if is_otlp and parts.thread() and (batch is None or (callable(batch.emit) and batch._queue.maxlen)):
                 return parts
         return None
 
@@ -134,8 +133,9 @@ class OtlpParts(NamedTuple):
         thread = getattr(self.batch, "_worker_thread", None) or getattr(self.processor, "_daemon_thread", None)
         return thread if isinstance(thread, threading.Thread) and thread.is_alive() else None
 
-    def queued(self) -> int:
-        return len(getattr(self.batch, "_queue", ()))
+    def queue(self) -> deque[Any]:
+        """A batch processor's, which it fills from the left."""
+        return getattr(self.batch, "_queue", deque())
 
     def is_exporting(self) -> bool:
         with contextlib.suppress(AttributeError):
