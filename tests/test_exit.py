@@ -15,7 +15,7 @@ HTTP = "http/protobuf"
 each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
 WORK = """
-    import atexit, os, sys, time
+    import atexit, os, sys, threading, time
     from opentelemetry import metrics, trace
     try:
         from opentelemetry import logs
@@ -27,6 +27,9 @@ WORK = """
             trace.get_tracer("job").start_span("work").end()
         for _ in range(records):
             logs.get_logger("job").emit(body="hello")
+        # Python 3.12 could not start the sampler once the exit had begun.
+        while threading.main_thread().is_alive() and "matcha-gpu0" not in str(threading.enumerate()):
+            time.sleep(0.01)
 """
 OWN_PROVIDERS = """
     import opentelemetry_instrumentation_matcha as matcha
@@ -93,7 +96,7 @@ def test_the_count_includes_what_a_full_queue_dropped_and_the_run_file_is_named(
 
 def test_a_run_file_that_could_not_be_written_is_not_named(jobs):
     with Collector(HTTP, "refused") as collector:
-        job = jobs.instrumented(WORK, OTEL_PYTHON_MATCHA_OUTPUT="/proc/nowhere/run.jsonl", **collector.env)
+        job = jobs.instrumented(f"{WORK}\n    work(0)", OTEL_PYTHON_MATCHA_OUTPUT="/proc/nowhere/run.jsonl", **collector.env)
     assert "not delivered" in job.stderr
     assert "upload" not in job.stderr
 
@@ -175,6 +178,7 @@ def test_the_jobs_exit_handlers_and_other_processors_lose_nothing(jobs):
     atexit.register(work, 1)  # runs after ours, and before the providers'
     matcha.MatchaInstrumentor().instrument()
     atexit.register(work, 1)
+    work(0)
     """
     with Collector(HTTP, "refused") as collector:
         job = with_own_providers(jobs, source, collector)
@@ -187,6 +191,7 @@ def test_a_slow_exit_handler_uses_none_of_the_collectors_time(jobs):
     install_providers()
     atexit.register(lambda: (time.sleep(3), work(1)))
     matcha.MatchaInstrumentor().instrument()
+    work(0)
     """
     with Collector(HTTP, answer=lambda signal, number: 0.7) as collector:
         job = with_own_providers(jobs, source, collector)
@@ -199,6 +204,7 @@ def test_the_jobs_own_call_waits_and_complains_as_ever(jobs, call):
     provider = install_providers()
     atexit.register(lambda: provider.{call}())
     matcha.MatchaInstrumentor().instrument()
+    work(0)
     """
     with Collector(HTTP, answer=lambda signal, number: 0 if signal == "metrics" else 3 if number else None) as slow:
         job = with_own_providers(jobs, source, slow)

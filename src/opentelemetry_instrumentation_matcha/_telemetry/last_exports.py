@@ -61,7 +61,7 @@ class LastExports:
         self._spent_s = 0.0
         self._has_ended = False
         self._known_dead: set[str] = set()
-        self._missing: list[tuple[Pipeline, int, str]] = []
+        self._missing: list[tuple[Pipeline, int, bool]] = []  # how many, and whether it is still unanswered
         for pipeline in self._pipelines:
             pipeline.start_afresh()
 
@@ -172,8 +172,7 @@ class LastExports:
         else:
             count = int(thread.is_alive() or (bool(since) and pipeline.latency_s == 0))
         if count:
-            usual = "no answer in time" if since or thread.is_alive() else "dropped earlier"
-            self._missing.append((pipeline, count, pipeline.cause or usual))
+            self._missing.append((pipeline, count, bool(since) or thread.is_alive()))
             if since and self._lineage and not self._lineage.starts_at_once:
                 send_notice(self._lineage, "collectors", f"{pipeline.collector} {time.monotonic()}")
 
@@ -198,7 +197,8 @@ class LastExports:
         what = [f"{n:,} {item}{'s' * (n > 1)}" for signal, item in _ITEMS.items() if (n := counts[signal])]
         what += ["the last metrics"] * counts["metrics"]
         collectors = sorted({pipeline.collector for pipeline, *_ in missing})
-        causes = "; ".join(sorted({cause for *_, cause in missing}))
+        causes = "; ".join(sorted({pipeline.cause for pipeline, *_ in missing if pipeline.cause}))
+        causes = causes or ("no answer in time" if any(waits for *_, waits in missing) else "dropped earlier")
         verb = "was" if counts.total() == 1 and not counts["metrics"] else "were"
         line = f"matcha: {_listed(what)} {verb} not delivered to {_listed(collectors)} ({causes})"
         if self.run_file:
