@@ -96,7 +96,9 @@ def test_the_count_includes_what_a_full_queue_dropped_and_the_run_file_is_named(
 
 def test_a_run_file_that_could_not_be_written_is_not_named(jobs):
     with Collector(HTTP, "refused") as collector:
-        job = jobs.instrumented(f"{WORK}\n    work(0)", OTEL_PYTHON_MATCHA_OUTPUT="/proc/nowhere/run.jsonl", **collector.env)
+        job = jobs.instrumented(
+            f"{WORK}\n    work(0)", OTEL_PYTHON_MATCHA_OUTPUT="/proc/nowhere/run.jsonl", **collector.env
+        )
     assert "not delivered" in job.stderr
     assert "upload" not in job.stderr
 

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from .._version import __version__
 from .messages import CommandError, say
@@ -25,6 +27,7 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    load = _import_for_good if argv is None else importlib.import_module
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="matcha", description="GPU energy metering for AI training")
     parser.add_argument("--version", action="version", version=f"matcha {__version__}")
@@ -32,7 +35,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     for name, summary in _COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
         if name in argv[:1]:  # only one is imported, so that no command delays another's start
-            module = importlib.import_module(f".{name}", __name__)
+            module = load(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run, usage_error=command.error)
     arguments = parser.parse_args(argv)
@@ -46,3 +49,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 128 + signal.SIGINT
+
+
+def _import_for_good(name: str) -> ModuleType:
+    """Modules hold no garbage. Searching them for it, as they load and at exit, is a quarter of a brief command."""
+    gc.disable()
+    try:
+        return importlib.import_module(name)
+    finally:
+        gc.freeze()
+        gc.enable()
