@@ -241,6 +241,7 @@ def test_a_child_and_its_parent_each_speak_of_their_own(jobs, protocol, method):
 
 def test_the_owner_does_not_wait_again_for_a_collector_that_its_job_found_dead(jobs):
     """Alone, the wrapper would be answered in time."""
+    jobs.env["OTEL_METRIC_EXPORT_INTERVAL"] = "600000"  # or it would learn that this collector is only slow
     with Collector(HTTP, answer=lambda signal, number: 1.5 if number or signal != "traces" else 8) as collector:
         script = jobs.script(f"{WORK}\n    work(2)")
         job = jobs.run(MATCHA, "run", INSTRUMENT, sys.executable, script, **collector.env)

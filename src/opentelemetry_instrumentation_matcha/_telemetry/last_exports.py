@@ -35,6 +35,7 @@ _SDK_WAIT_S = 30.0
 _OVERFLOW_WAIT_S = 60.0  # on top of that, for more than the queue holds
 _NOTICE_LIFE_S = 10.0
 _POLL_S = 0.01
+_NO_ANSWER = "no answer in time"
 _ITEMS = {"traces": "span", "logs": "log record"}
 
 _exiting = Contained("waiting for the last exports")
@@ -61,7 +62,7 @@ class LastExports:
         self._spent_s = 0.0
         self._has_ended = False
         self._known_dead: set[str] = set()
-        self._missing: list[tuple[Pipeline, int, bool]] = []  # how many, and whether it is still unanswered
+        self._missing: list[tuple[Pipeline, int, str]] = []  # how many, and why
         for pipeline in self._pipelines:
             pipeline.start_afresh()
 
@@ -172,7 +173,8 @@ class LastExports:
         else:
             count = int(thread.is_alive() or (bool(since) and pipeline.latency_s == 0))
         if count:
-            self._missing.append((pipeline, count, bool(since) or thread.is_alive()))
+            usual = _NO_ANSWER if since or thread.is_alive() else "dropped earlier"
+            self._missing.append((pipeline, count, pipeline.cause or usual))  # now, before the shutdown cancels it
             if since and self._lineage and not self._lineage.starts_at_once:
                 send_notice(self._lineage, "collectors", f"{pipeline.collector} {time.monotonic()}")
 
@@ -197,10 +199,10 @@ class LastExports:
         what = [f"{n:,} {item}{'s' * (n > 1)}" for signal, item in _ITEMS.items() if (n := counts[signal])]
         what += ["the last metrics"] * counts["metrics"]
         collectors = sorted({pipeline.collector for pipeline, *_ in missing})
-        causes = "; ".join(sorted({pipeline.cause for pipeline, *_ in missing if pipeline.cause}))
-        causes = causes or ("no answer in time" if any(waits for *_, waits in missing) else "dropped earlier")
+        causes = {cause for *_, cause in missing}
+        why = "; ".join(sorted(causes - {_NO_ANSWER} or causes))  # one signal may have had no time to be refused
         verb = "was" if counts.total() == 1 and not counts["metrics"] else "were"
-        line = f"matcha: {_listed(what)} {verb} not delivered to {_listed(collectors)} ({causes})"
+        line = f"matcha: {_listed(what)} {verb} not delivered to {_listed(collectors)} ({why})"
         if self.run_file:
             line += f"; the run's energy is in {self.run_file}, which `matcha upload` can send later"
         # Not through logging, whose only handler may be the one that sends to this collector.
