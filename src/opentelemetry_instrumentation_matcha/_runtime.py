@@ -16,16 +16,18 @@ from opentelemetry import metrics, trace
 from ._devices import Backend, choose_backends
 from ._log import Contained, forget_warnings
 from ._meter import (
+    Boundaries,
     Clock,
+    GpuClockBoundaries,
     Lineage,
     Meter,
     Progress,
     Role,
     Roster,
     RunTotals,
+    SyncedBoundaries,
     SystemClock,
     attempt,
-    boundaries_by,
     launcher_within,
     send_step_notice,
     spans_hosts,
@@ -168,8 +170,7 @@ class Runtime:
         self._owes_step_notice = self.lineage.role is Role.DESCENDANT
         progress = Progress()
         roster = Roster(self.settings, self.lineage, self._backends, self._clock, progress)
-        boundaries = boundaries_by(self.settings.clock, self._clock)
-        meter = Meter(roster, self._clock, boundaries, self.settings.tariff, self._has_room)
+        meter = Meter(roster, self._clock, self._boundaries(roster), self.settings.tariff, self._has_room)
         recorder = Recorder(self.settings, self.lineage, meter, progress)
         log = UpdateLog(meter, progress)
         if not self.settings.auto_steps:  # the optimizer may still be watched for its phase
@@ -197,6 +198,13 @@ class Runtime:
                 out = capture.Output(recorder, self.lineage, run_file, lambda: self._tracer, self._has_room)
                 self._kernels = capture.KernelCapture(self.settings, out)
         return recorder, run_file, loops
+
+    def _boundaries(self, roster: Roster) -> Boundaries:
+        if self.settings.clock == "host":
+            return Boundaries(self._clock)
+        if self.settings.clock == "sync":
+            return SyncedBoundaries(self._clock)
+        return GpuClockBoundaries(self._clock, roster.torch)
 
     def _follow_phases(self) -> None:
         recorder = self.recorder

@@ -48,7 +48,7 @@ class Settings:
     spans: tuple[str, ...] = ()
     max_spans_per_second: float = 50.0
     span_ranks: tuple[range, ...] | None = None  # None for all
-    clock: str = "host"
+    clock: str = "auto"
     phases: bool = False
     price_per_kwh: float | None = None
     co2_g_per_kwh: float | None = None
@@ -80,9 +80,9 @@ def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str], *, qu
                 values[name] = parse(raw)
         except (ValueError, TypeError) as error:
             problems[name] = f"{source}={raw!r:.80} is not valid: {error}; using {default}"
-    if values.get("phases") and values.get("clock", "host") == "host":
+    if values.get("phases") and values.get("clock") == "host":
         del values["phases"]
-        problems["phases"] = "PHASES needs CLOCK=sync or CLOCK=device, as the host runs ahead of the GPU; using false"
+        problems["phases"] = "PHASES cannot work with CLOCK=host, as the host runs ahead of the GPU; using false"
     for name, problem in () if quiet else problems.items():
         warn_once(f"setting {name}", problem)
     return dataclasses.replace(Settings(), **values)
@@ -250,7 +250,7 @@ _PARSERS: dict[str, tuple[Callable[[object], object], str]] = {
     "spans": (_patterns, "INTERNAL spans only"),
     "max_spans_per_second": (_number(1, 1000), "50"),
     "span_ranks": (_ranks, "all"),
-    "clock": (_one_of(("host", "sync", "device")), "host"),
+    "clock": (_one_of(("auto", "host", "sync", "device")), "auto"),
     "phases": (_flag, "false"),
     "price_per_kwh": (_number(0, 1e6), "no cost"),
     "co2_g_per_kwh": (_number(0, 1e4), "no carbon"),

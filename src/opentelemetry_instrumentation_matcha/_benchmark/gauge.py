@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from .. import _holds
 from .._devices import Identity, Status, choose_backends
 from .._meter import (
+    Boundaries,
     Lineage,
     Measurement,
     Meter,
@@ -20,7 +21,6 @@ from .._meter import (
     Sensor,
     SystemClock,
     Window,
-    boundaries_by,
     random_id,
 )
 from .._runtime import Runtime
@@ -121,7 +121,7 @@ def _own_meter(gpus: tuple[int | str, ...] | None) -> Iterator[Meter]:
     settings = dataclasses.replace(settings, gpus=gpus or settings.gpus)
     backends = choose_backends(settings.backend, [gpu for gpu in settings.gpus or () if isinstance(gpu, int)])
     roster = Roster(settings, Lineage(random_id(), Role.OWNER, os.getpid()), lambda: backends, clock, Progress())
-    meter = Meter(roster, clock, boundaries_by("host", clock), settings.tariff, has_room=lambda: True)
+    meter = Meter(roster, clock, Boundaries(clock), settings.tariff, has_room=lambda: True)
     try:
         yield meter
     finally:

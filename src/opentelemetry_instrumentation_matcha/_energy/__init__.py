@@ -2,7 +2,8 @@
 
 from .calibration import Fault
 from .schedule import Activity, Schedule
+from .step_times import StepTimes
 from .tally import Tally
 from .timeline import BRIDGE_S, PATIENCE_S, Timeline
 
-__all__ = ["BRIDGE_S", "PATIENCE_S", "Activity", "Fault", "Schedule", "Tally", "Timeline"]
+__all__ = ["BRIDGE_S", "PATIENCE_S", "Activity", "Fault", "Schedule", "StepTimes", "Tally", "Timeline"]

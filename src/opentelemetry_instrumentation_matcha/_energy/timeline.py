@@ -191,6 +191,13 @@ class Timeline:
         start = max(end - over_s, shape.curve.start, *(b for _, b in shape.gaps.touching(end - over_s, end)))
         return self._calibration.gain * shape.curve.joules(start, end) / (end - start)
 
+    def mean_power_w(self, start: float, end: float) -> float | None:
+        """Of as much of a period as the readings cover, settled or not."""
+        if not (shape := self._shape):
+            return None
+        start, end = max(start, shape.curve.start), min(end, shape.curve.end)
+        return self.estimate_j(start, end) / (end - start) if end > start else None
+
     def forget(self, before: float) -> None:
         if self._shape:
             before = min(before, self.settled_until)

@@ -1,9 +1,10 @@
 """Samples the job's devices in the background, and settles the energy of windows of time."""
 
 from .._energy import Activity
-from .boundaries import boundaries_by
+from .boundaries import Boundaries, SyncedBoundaries
 from .clock import Clock, SystemClock, Task
 from .framework import TorchView, wait_for_torch
+from .gpu_clock import GpuClockBoundaries
 from .job import attempt, launcher_within, spans_hosts
 from .lineage import OWNER_VARIABLE, Lineage, Role, random_id
 from .meter import Meter
@@ -14,7 +15,7 @@ from .roster import Roster, Scope
 from .sensor import Sensor, drain, weakest_source
 from .step_notice import StepNotices, send_step_notice
 from .values import MOST_VALUES, TOKENS, ValueLog
-from .window import GpuUse, Measurement, Window
+from .window import GpuUse, Measurement, Timing, Window
 
 __all__ = [
     "MOST_VALUES",
@@ -22,8 +23,10 @@ __all__ = [
     "TOKENS",
     "Activity",
     "Books",
+    "Boundaries",
     "Clock",
     "DeviceReport",
+    "GpuClockBoundaries",
     "GpuUse",
     "Health",
     "Lineage",
@@ -43,13 +46,14 @@ __all__ = [
     "StepNotices",
     "StepSource",
     "StepTally",
+    "SyncedBoundaries",
     "SystemClock",
     "Task",
+    "Timing",
     "TorchView",
     "ValueLog",
     "Window",
     "attempt",
-    "boundaries_by",
     "drain",
     "launcher_within",
     "random_id",

@@ -1,200 +1,97 @@
-"""When a boundary falls. The host runs ahead of the GPU, so by its clock one phase can be billed for another's work."""
+"""When the GPU reaches the start or end of a step or span. The host queues work and runs ahead, so that is later."""
 
 from __future__ import annotations
 
 import math
 import threading
-from bisect import bisect_left, bisect_right
-from collections import deque
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._log import warn_once
 from .clock import Clock
-from .framework import recordable_cuda, wait_for_torch
-from .sensor import drain
+from .framework import may_queue_work, wait_for_torch
 
-_PATIENCE_S = 3.0  # after which the GPU is taken to lag at a boundary as it did at the one before
-_MISSES = 16
-_HISTORY_S = 30.0
-_MOST_PENDING, _MOST_PLACED = 4096, 100_000
-_ANCHOR_INTERVAL_S, _ANCHORS = 1.0, 10
 
-_inherited: list[Boundaries] = []
+class Lag(NamedTuple):
+    """How much later than the host the GPU reached a boundary."""
+
+    seconds: float
+    error_s: float | None  # None if the GPU was not followed, so that it may have been any time later
+
+
+NO_LAG, UNKNOWN_LAG = Lag(0.0, 0.0), Lag(0.0, None)
 
 
 class Boundaries:
-    """By the host's clock. The marks are for the job's threads, and the rest for the settling task."""
+    """By the host's clock. The job's threads mark boundaries, and the meter asks about them under its lock."""
 
     def __init__(self, clock: Clock) -> None:
-        self.mark_step = clock.now
-        """The host's time of a boundary in the training loop."""
+        self.gpu_may_lag = False
+        """Whether the job queues work for its GPUs, as far as can be told."""
+        self._now = clock.now
+        self._training_thread = threading.main_thread().ident
 
-    def mark_span(self) -> float | None:
-        """The same for a span on any thread, or None if its own times stand."""
+    def is_training_thread(self) -> bool:
+        """Whether the caller is the thread that last marked a step."""
+        return threading.get_ident() == self._training_thread
+
+    def mark_step(self) -> float:
+        """Mark a boundary between steps, and give the host's time of it."""
+        return self.mark(is_step=True) or self._now()
+
+    def mark_phase(self) -> float:
+        return self.mark(is_step=False) or self._now()
+
+    def mark(self, *, is_step: bool) -> float | None:
+        """Give the host's time of a boundary, or None if the GPU is not being followed and any time will do."""
+        if is_step:
+            self._training_thread = threading.get_ident()
         return None
 
-    def catch_up(self) -> None:
-        """On a thread of the job's that wants figures now."""
+    def catch_up(self, timeout_s: float = 0.0, *, to_the_end: bool = False) -> None:
+        """Find out now which boundaries the GPU has reached, and give it some time to reach the rest.
 
-    def known_until(self, now: float, *, flushing: bool) -> float:
-        """The host time up to which `lag_s` will not change."""
+        With `to_the_end`, that includes the work that was queued after the last of them.
+        """
+
+    def update(self, give_up_until: float = -math.inf) -> float:
+        """Give the host time up to which `lag` is final. Boundaries up to `give_up_until` are made so."""
+        self.gpu_may_lag = self.gpu_may_lag or may_queue_work()
         return math.inf
 
-    def lag_s(self, time: float) -> float:
-        """How much later than the host the GPU reached a moment."""
-        return 0.0
+    def lag(self, time: float) -> Lag:
+        """At the latest boundary that was marked by a host time."""
+        return self.unmarked_lag
 
-    def doubt_s(self, time: float) -> float:
-        """How far out that may be."""
-        return 0.0
+    @property
+    def unmarked_lag(self) -> Lag:
+        return UNKNOWN_LAG if self.gpu_may_lag else NO_LAG
 
-    def abandon(self) -> None:
-        """In a forked child."""
+    def stop(self) -> None:
+        pass
 
 
-class _DeviceAware(Boundaries):
-    """Only the training thread touches the GPU. Another could stall it, or spoil a graph that it is capturing."""
+class SyncedBoundaries(Boundaries):
+    """Waits for the GPU at each boundary, so that it never lags."""
 
-    def __init__(self, clock: Clock) -> None:
-        self.mark_step = self._mark_step
-        self._now = clock.now
-        self._thread: int | None = threading.main_thread().ident
-        self._has_failed = False
+    _failed_at = math.inf
 
-    def mark_span(self) -> float | None:
-        return self._mark_step() if threading.get_ident() == self._thread else None
-
-    def _mark_step(self) -> float:
-        self._thread = threading.get_ident()
-        if not self._has_failed:
-            try:
-                return self._mark()
-            except Exception as error:  # noqa: BLE001
-                self._fail(error)
+    def mark(self, *, is_step: bool) -> float | None:
+        super().mark(is_step=is_step)
+        if self._failed_at < math.inf:
+            return None
+        try:
+            wait_for_torch()
+        except Exception as error:  # noqa: BLE001
+            self._failed_at = self._now()
+            warn_of_host_clock(error)
         return self._now()
 
-    def _fail(self, error: Exception) -> None:
-        self._has_failed = True
-        warn_once("clock", f"the GPU's clock cannot be followed ({error}), so spans are timed on the host")
-
-    def _mark(self) -> float:
-        raise NotImplementedError
+    def lag(self, time: float) -> Lag:
+        return NO_LAG if time < self._failed_at else self.unmarked_lag
 
 
-class SyncedBoundaries(_DeviceAware):
-    def _mark(self) -> float:
-        wait_for_torch()
-        return self._now()
-
-
-class _Event(NamedTuple):
-    event: Any
-    recorded_at: float
-    is_anchor: bool
-
-
-class DeviceBoundaries(_DeviceAware):
-    """Records a CUDA event at each boundary, and reads those that are done at a later one. It never waits.
-
-    Events give only the time between them. None is done before it is recorded, and one on an idle stream is done at
-    once, so the greatest of (host time - event time) is the offset between the clocks.
-    """
-
-    def __init__(self, clock: Clock) -> None:
-        super().__init__(clock)
-        self._pending: deque[_Event] = deque()
-        self._device: int | None = None
-        self._idle_stream: Any = None
-        self._anchor_due = -math.inf
-        self._base: tuple[Any, float] | None = None  # an event and its time; renewed, as differences are only floats
-        self._offsets: deque[float] = deque(maxlen=_ANCHORS)  # the greatest since each anchor; the clocks drift
-        self._read: deque[tuple[float, float]] = deque(maxlen=_MOST_PLACED)
-        # The rest belongs to the settling task.
-        self._host_times: list[float] = []
-        self._device_times: list[float] = []
-        self._guessed: list[bool] = []
-        self._misses_s: deque[float] = deque(maxlen=_MISSES)  # of the guesses whose events were read later
-
-    def catch_up(self) -> None:
-        if threading.get_ident() == self._thread and self._pending and not self._has_failed:
-            try:
-                if recordable_cuda():
-                    self._read_events()
-            except Exception as error:  # noqa: BLE001
-                self._fail(error)
-
-    def abandon(self) -> None:
-        _inherited.append(self)  # even to free one of the parent's CUDA events can abort the child
-
-    def known_until(self, now: float, *, flushing: bool) -> float:
-        pending = self._pending.copy()  # before the queue is emptied, so that none slips between the two
-        for host_time, device_time in drain(self._read):
-            if self._is_guessed(host_time):
-                self._misses_s.append(abs(device_time - host_time - self.lag_s(host_time)))
-            self._place(host_time, device_time, is_guess=False)
-        hosts, devices, until = self._host_times, self._device_times, now
-        for _, recorded_at, _ in pending:
-            if recorded_at > now - _PATIENCE_S and not flushing and not (hosts and recorded_at <= hosts[-1]):
-                until = math.nextafter(recorded_at, -math.inf)
-                break
-            self._place(recorded_at, recorded_at + (devices[-1] - hosts[-1] if hosts else 0.0), is_guess=True)
-        old = max(bisect_left(hosts, now - _HISTORY_S), len(hosts) - _MOST_PLACED)
-        del hosts[:old], devices[:old], self._guessed[:old]
-        return until
-
-    def _place(self, host_time: float, device_time: float, *, is_guess: bool) -> None:
-        """Once only, since windows may already meet there."""
-        if not self._host_times or host_time > self._host_times[-1]:
-            self._host_times.append(host_time)
-            self._guessed.append(is_guess)
-            self._device_times.append(max(host_time, device_time, *self._device_times[-1:]))
-
-    def lag_s(self, time: float) -> float:
-        i = bisect_right(self._host_times, time) - 1
-        return max(self._device_times[i] - time, 0.0) if i >= 0 else 0.0
-
-    def doubt_s(self, time: float) -> float:
-        return max(self._misses_s, default=_PATIENCE_S) if self._is_guessed(time) else 0.0
-
-    def _is_guessed(self, time: float) -> bool:
-        i = bisect_right(self._host_times, time) - 1
-        return i >= 0 and self._guessed[i] and time - self._host_times[i] < _PATIENCE_S
-
-    def _mark(self) -> float:
-        now = self._now()
-        if cuda := recordable_cuda():
-            if (device := cuda.current_device()) != self._device:  # events of two devices cannot be compared
-                self._device, self._idle_stream = device, cuda.Stream(priority=-1)
-                self._base, self._anchor_due = None, -math.inf
-                self._pending.clear()
-                self._offsets.clear()
-            if len(self._pending) < _MOST_PENDING:
-                if now >= self._anchor_due:
-                    self._anchor_due = now + _ANCHOR_INTERVAL_S
-                    self._record(cuda, self._idle_stream, now)
-                self._record(cuda, None, now)
-            self._read_events()
-        return now
-
-    def _record(self, cuda: Any, stream: Any, now: float) -> None:
-        event = cuda.Event(enable_timing=True)
-        event.record(stream)
-        self._pending.append(_Event(event, now, is_anchor=stream is not None))
-
-    def _read_events(self) -> None:
-        pending, offsets = self._pending, self._offsets
-        while pending and pending[0].event.query():
-            event, recorded_at, is_anchor = pending[0]
-            time = self._base[1] + self._base[0].elapsed_time(event) / 1e3 if self._base else 0.0
-            if is_anchor:
-                self._base = event, time
-                offsets.append(recorded_at - time)
-            else:
-                offsets[-1] = max(offsets[-1], recorded_at - time)
-                self._read.append((recorded_at, min(time + max(offsets), self._now())))
-            pending.popleft()
-
-
-def boundaries_by(name: str, clock: Clock) -> Boundaries:
-    kinds: dict[str, type[Boundaries]] = {"host": Boundaries, "sync": SyncedBoundaries, "device": DeviceBoundaries}
-    return kinds[name](clock)
+def warn_of_host_clock(error: Exception) -> None:
+    reason = str(error).partition("\n")[0]  # PyTorch adds lines of advice
+    warn_once(
+        "clock", f"the GPU's clock cannot be followed ({reason}), so steps are timed on the host, with a wider error"
+    )

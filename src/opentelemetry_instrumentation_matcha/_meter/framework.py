@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 _LOOK_INTERVAL_S = 0.25
+_QUEUEING_MODULES = {"jax", "mlx.core", "tensorflow", "cupy", "paddle"}
 
 
 class TorchView:
@@ -24,7 +25,7 @@ class TorchView:
         self.thread_due = now + _LOOK_INTERVAL_S
         # Another thread may be halfway through importing torch, or taking its process group down.
         with contextlib.suppress(Exception):
-            if cuda := _initialized_cuda():
+            if cuda := initialized_cuda():
                 self._current_device = cuda.current_device()
         with contextlib.suppress(Exception):
             distributed = sys.modules.get("torch.distributed")
@@ -46,7 +47,7 @@ class TorchView:
         return "rocm" if getattr(version, "hip", None) else "intel" if getattr(version, "xpu", None) else None
 
     def cuda_is_initialized(self) -> bool:
-        return _initialized_cuda() is not None
+        return initialized_cuda() is not None
 
     def rank_ordinals(self) -> frozenset[int]:
         """A rank's devices. Its parameters say more than its current device, which is 0 until someone sets it."""
@@ -57,31 +58,35 @@ class TorchView:
     def context_ordinals(self) -> frozenset[int]:
         """The devices on which the process has a CUDA context. Calls the driver."""
         with contextlib.suppress(Exception):
-            if cuda := _initialized_cuda():
-                has_context = sys.modules["torch"]._C._cuda_hasPrimaryContext
-                return frozenset(filter(has_context, range(cuda.device_count())))
+            return _context_ordinals()
         return frozenset()
+
+    def working_ordinals(self) -> frozenset[int]:
+        """Those of them that it trains on. Using a stray context would interrupt the process that does work there."""
+        contexts = _context_ordinals()
+        return contexts & (self._parameter_devices if self.rank is None else self.rank_ordinals()) or contexts
 
     def device_uuids(self) -> list[str]:
         """The UUID of each CUDA ordinal, without its prefix, or none if torch cannot say. Calls the driver."""
-        if self._uuids is None and (cuda := _initialized_cuda()):
+        if self._uuids is None and (cuda := initialized_cuda()):
             self._uuids = []
             with contextlib.suppress(Exception):
                 self._uuids = [str(cuda.get_device_properties(i).uuid) for i in range(cuda.device_count())]
         return self._uuids or []
 
 
-def recordable_cuda() -> Any:
-    """`torch.cuda`, if the calling thread's device has a context already and no graph is being captured on it."""
-    cuda = _initialized_cuda()
-    has_context = cuda and sys.modules["torch"]._C._cuda_hasPrimaryContext(cuda.current_device())
-    return cuda if has_context and not cuda.is_current_stream_capturing() else None
+def may_queue_work() -> bool:
+    """Whether a framework in this process may run ahead of a GPU. It calls no driver."""
+    modules = sys.modules
+    is_xpu_initialized = getattr(modules.get("torch.xpu"), "is_initialized", bool)
+    may_use_mps = sys.platform == "darwin" and "torch" in modules
+    return bool(initialized_cuda() or is_xpu_initialized() or may_use_mps or modules.keys() & _QUEUEING_MODULES)
 
 
 def wait_for_torch() -> None:
     """Wait for the work queued on the devices that the job uses. Waiting for any other would create its context."""
     torch = sys.modules.get("torch")
-    if cuda := _initialized_cuda():  # ROCm's too
+    if cuda := initialized_cuda():  # ROCm's too
         ordinals = TorchView().context_ordinals()
         if not (cuda.current_device() in ordinals and cuda.is_current_stream_capturing()):
             for ordinal in ordinals:
@@ -98,7 +103,14 @@ def wait_for_torch() -> None:
         mps.synchronize()
 
 
-def _initialized_cuda() -> Any:
+def _context_ordinals() -> frozenset[int]:
+    cuda = initialized_cuda()
+    count = cuda.device_count() if cuda else 0
+    return frozenset(ordinal for ordinal in range(count) if sys.modules["torch"]._C._cuda_hasPrimaryContext(ordinal))
+
+
+def initialized_cuda() -> Any:
+    """`torch.cuda`, once the job has started CUDA or ROCm. In a child forked after that, it has not."""
     cuda = sys.modules.get("torch.cuda")
     is_initialized = getattr(cuda, "is_initialized", None)
     return cuda if is_initialized and is_initialized() else None

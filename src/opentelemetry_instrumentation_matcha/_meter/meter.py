@@ -22,7 +22,7 @@ from .reports import Books, RunTotals
 from .roster import Roster, Selection
 from .sensor import drain
 from .wall_time import WallTime
-from .window import Measurement, Window
+from .window import Measurement, Timing, Window
 
 MOST_PENDING = 50_000
 """Windows beyond this many are refused."""
@@ -34,6 +34,7 @@ _MOST_AGE_S = PATIENCE_S + 0.2
 _HISTORY_S, _CARRY_LAG_S, _CARRY_INTERVAL_S = 30.0, 10.0, 5.0
 _READINGS_WAIT_S = 0.3
 _DRIVER_WAIT_S = 2.0
+_GPU_WAIT_S = 1.5  # for work that is still queued at a flush
 _EXIT_STALL_S = 2.5
 _ESTIMATE_WAIT_S = 0.05
 
@@ -77,7 +78,9 @@ class Meter:
         self._ended: deque[Window] = deque()
         self._flushes: deque[_Flush] = deque()
         self._held = 0
-        self._books_lock = threading.RLock()  # over the timelines, which an estimate reads from another thread
+        self._books_lock = (
+            threading.RLock()
+        )  # over the timelines and boundaries, which an estimate reads from another thread
         # The rest belongs to the settling task.
         self._unmeasured: list[weakref.ref[Window]] = []
         self._waiting: list[tuple[float, int, Window]] = []  # a heap
@@ -117,18 +120,20 @@ class Meter:
     def estimate(self, window: Window, end: float) -> Measurement:
         """What an open window has used until `end`, by the readings so far."""
         selection = None if self.is_abandoned else self.roster.selection
+        if selection and window.timing is Timing.MARKED:
+            self.boundaries.catch_up()
         if selection and self._books_lock.acquire(timeout=_ESTIMATE_WAIT_S):
             try:
                 for sensor in selection.of(window.scope):
                     sensor.take_readings()
-                return window.measure(selection, estimate_until=end)
+                return window.measure(selection, self._intake.step_times, (end, self._intake.lag_so_far(window, end)))
             finally:
                 self._books_lock.release()
         return Measurement(window.start, end)
 
-    def flush(self, timeout_s: float) -> bool:
+    def flush(self, timeout_s: float, gpu_wait_s: float = _GPU_WAIT_S) -> bool:
         """Settle every window closed so far from the readings to hand, and say whether that was done in time."""
-        return self.closed or self._ask((), timeout_s=timeout_s, stall_s=timeout_s)
+        return self.closed or self._ask((), timeout_s=timeout_s, stall_s=timeout_s, gpu_wait_s=gpu_wait_s)
 
     def open_books(self, books: Books) -> None:
         self.books.append(books)
@@ -147,18 +152,23 @@ class Meter:
             self._ask(tuple(self.books), timeout_s=60.0, stall_s=_EXIT_STALL_S)
             self.closed = True
             self.roster.stop()
+        if not self.is_abandoned:
+            self.boundaries.stop()
         return self.run.totals
 
     def abandon(self) -> None:
         """In a forked child, where the tasks are gone and what was pending is the parent's to deliver."""
         self.closed = self.is_abandoned = True
         self.roster.release_claims()
-        self.boundaries.abandon()
 
-    def _ask(self, books: tuple[Books, ...], *, timeout_s: float, stall_s: float) -> bool:
+    def _ask(
+        self, books: tuple[Books, ...], *, timeout_s: float, stall_s: float, gpu_wait_s: float = _GPU_WAIT_S
+    ) -> bool:
         if self._task is None:
             return True
-        self.boundaries.catch_up()
+        began = self.clock.now()
+        if not self._task.is_current():
+            self.boundaries.catch_up(min(gpu_wait_s, timeout_s / 2), to_the_end=bool(books))
         flush = _Flush(self.clock.now(), self.run in books, books)
         for closed in books:
             closed.end = min(closed.end, flush.asked_at)
@@ -167,13 +177,13 @@ class Meter:
         self._task.wake()
         if self._task.is_current():  # a span processor that flushes; it cannot wait for itself
             return True
-        delivered, moved_at = self._outbox.delivered, flush.asked_at
+        delivered, moved_at = self._outbox.delivered, began
         while not flush.done:
             self.clock.sleep(0.002)
             now = self.clock.now()
             if delivered != self._outbox.delivered:
                 delivered, moved_at = self._outbox.delivered, now
-            if now - flush.asked_at > timeout_s or now - moved_at > stall_s:
+            if now - began > timeout_s or now - moved_at > stall_s:
                 break
         return flush.done
 
@@ -183,10 +193,10 @@ class Meter:
         for feed in self.feeders:
             with _measuring:
                 feed(now, flush is not None)
-        self._take_windows(now, flushing=flush is not None or self.closed)
-        self._held = len(self._intake) + len(self._waiting) + len(self._outbox)
         selection = self.roster.selection
         with self._books_lock:
+            self._take_windows(now, flush)
+            self._held = len(self._intake) + len(self._waiting) + len(self._outbox)
             with _settling:
                 self._update_books(selection or Selection(), now)
             if flush and flush.last_delivery is None and self._can_flush(flush, now):
@@ -207,13 +217,15 @@ class Meter:
         overdue_in_s = self._waiting[0][0] + _MOST_AGE_S - now if self._waiting else math.inf
         return min(_TICK_S, max(overdue_in_s, _SHORTEST_TICK_S))
 
-    def _take_windows(self, now: float, *, flushing: bool) -> None:
+    def _take_windows(self, now: float, flush: _Flush | None) -> None:
         for opened in drain(self._opened):
             self._unmeasured.append(opened)
             if window := opened():
                 self._intake.note_open(window)
-        for window in self._intake.place(drain(self._ended), now, flushing=flushing):
-            end = window.end + window.end_lag_s
+        is_closing = self.closed or (flush and flush.closing)
+        give_up_until = math.inf if is_closing else flush.asked_at if flush else -math.inf
+        for window in self._intake.place(drain(self._ended), now, give_up_until):
+            end = window.gpu_end
             due = end if end <= now + _TICK_S else -math.inf  # the future cannot be waited for
             heapq.heappush(self._waiting, (due, next(self._order), window))
 
@@ -281,19 +293,19 @@ class Meter:
         window = heapq.heappop(self._waiting)[2]
         measurement = None
         with _measuring:
-            measurement = window.measure(selection)
+            measurement = window.measure(selection, self._intake.step_times)
         self._outbox.add(window, measurement or Measurement(window.start, window.end))
 
     def _carry(self, selection: Selection, now: float) -> None:
         """Bring long windows forward, so that the timelines can forget their past."""
         self._carry_due = now + _CARRY_INTERVAL_S
         horizon = now - _CARRY_LAG_S
-        windows = [window for ref in self._unmeasured if (window := ref()) and window.end > horizon]
+        windows = [window for ref in self._unmeasured if (window := ref()) and window.gpu_end > horizon]
         self._unmeasured = [weakref.ref(window) for window in windows]
         with _settling:
             for window in windows:
-                if window.start < horizon - _CARRY_INTERVAL_S:
-                    self._intake.place_start(window)
+                is_old = window.start < horizon - _CARRY_INTERVAL_S
+                if is_old and self._intake.place_start(window) and window.gpu_start < horizon:
                     window.carry(selection.sampled, horizon)
             for sensor in selection.sampled:
                 sensor.timeline.forget(now - _HISTORY_S)

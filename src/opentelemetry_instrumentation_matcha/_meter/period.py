@@ -60,6 +60,7 @@ class Period(NamedTuple):
     scope: str | None = None  # of a span of the job's own
     kind: str | None = None  # unless it is INTERNAL
     phases: Sequence[PhaseUse] = ()  # of a step
+    host_duration_s: float | None = None  # of a span of the job's own that was moved to the GPU's clock
 
 
 class Observer(Protocol):

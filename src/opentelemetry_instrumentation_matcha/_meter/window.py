@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._devices import Identity
-from .._energy import Activity, Tally
+from .._energy import Activity, StepTimes, Tally
+from .boundaries import NO_LAG, Lag
 from .roster import Scope, Selection
 from .sensor import Account, Sensor, weakest_source
 
@@ -54,6 +56,14 @@ class Measurement:
         return any(gpu.identity.covers_cpu for gpu in self.gpus)
 
 
+class Timing(enum.Enum):
+    """What a window's start and end stand for."""
+
+    GIVEN = enum.auto()  # just those moments
+    MARKED = enum.auto()  # boundaries of the job's work, which the GPU may reach later
+    HOST = enum.auto()  # the same, but told of too late to follow the GPU
+
+
 class Window:
     """Subclasses say what becomes of the measurement."""
 
@@ -61,26 +71,35 @@ class Window:
         "__weakref__",
         "accounts",
         "activity",
+        "count",
         "end",
-        "end_doubt_s",
-        "end_lag_s",
+        "end_lag",
         "scope",
         "start",
-        "start_doubt_s",
-        "start_lag_s",
+        "start_lag",
+        "timing",
     )
 
     elastic = False
     """Whether it has no natural start, and may begin where the readings do."""
 
-    def __init__(self, start: float) -> None:
+    def __init__(self, start: float, timing: Timing = Timing.GIVEN) -> None:
         self.start = start
         self.end = math.inf
-        self.start_lag_s = self.end_lag_s = 0.0  # of the GPU behind the host
-        self.start_doubt_s = self.end_doubt_s = 0.0  # in those, where they had to be guessed
+        self.timing = timing
+        self.start_lag = self.end_lag = NO_LAG
+        self.count = 0  # of the steps that it holds
         self.scope: Scope | None = None  # None for the process's own GPUs
         self.accounts: dict[Sensor, Account] | None = None  # only for a window that stays open long
         self.activity: Activity | None = None  # what it tells of the job, if it has a name to learn the power of
+
+    @property
+    def gpu_start(self) -> float:
+        return self.start + self.start_lag.seconds
+
+    @property
+    def gpu_end(self) -> float:
+        return self.end + self.end_lag.seconds
 
     def settled(self, measurement: Measurement) -> None:
         """Called once, normally on the settling thread."""
@@ -90,15 +109,15 @@ class Window:
         if self.accounts is None:
             self.accounts = {}
         for sensor in sensors:
-            self.accounts.setdefault(sensor, Account(sensor, self.start + self.start_lag_s)).advance(
-                min(until, self.end)
-            )
+            self.accounts.setdefault(sensor, Account(sensor, self.gpu_start)).advance(min(until, self.gpu_end))
 
-    def measure(self, selection: Selection, estimate_until: float | None = None) -> Measurement:
+    def measure(
+        self, selection: Selection, step_times: StepTimes, estimate_until: tuple[float, Lag] | None = None
+    ) -> Measurement:
         """From the settled figures, or else an estimate up to a given time."""
         sensors = selection.of(self.scope)
-        start = self.start + self.start_lag_s
-        end = self.end + self.end_lag_s if estimate_until is None else estimate_until
+        end, end_lag = estimate_until or (self.end, self.end_lag)
+        start, end = self.gpu_start, end + end_lag.seconds
         if self.elastic and start < (began := max((s.timeline.began for s in sensors), default=start)) < end:
             start = began
         if (seconds := end - start) <= 0:
@@ -109,9 +128,13 @@ class Window:
         # A sum that lacks a GPU would pass for a cheap step, so then only the other GPUs' own figures are given.
         total_j = sum(tally.joules for tally in gpus.values()) if gpus and len(gpus) == len(sensors) else None
         error_j = sum(sensor.timeline.error_j(tally, start, end) for sensor, tally in gpus.items())
-        if doubt_s := self.start_doubt_s + self.end_doubt_s:
-            nearby_w = sum(sensor.timeline.foresee(start - doubt_s, end + min(doubt_s, 1.0)).peak_w for sensor in gpus)
-            error_j = math.hypot(error_j, nearby_w * doubt_s)
+        if self.start_lag.error_s is None or end_lag.error_s is None:
+            steps = 0 if self.elastic else self.count
+            timing_j = sum(
+                step_times.host_clock_error_j(s.timeline, start, end, t.joules, steps) for s, t in gpus.items()
+            )
+        else:
+            timing_j = (self.start_lag.error_s + end_lag.error_s) * sum(tally.peak_w for tally in gpus.values())
         return Measurement(
             start,
             end,
@@ -124,7 +147,7 @@ class Window:
             shared=selection.is_shared(sensors) if gpus else None,
             cpu_energy_j=host_energy_j("cpu", selection.host, known) if selection.host else None,
             dram_energy_j=host_energy_j("dram", selection.host, known) if selection.host else None,
-            error_j=total_j and error_j,
+            error_j=total_j and math.hypot(error_j, timing_j),
             attribution=attribution_of(gpus.values()),
         )
 

@@ -95,6 +95,7 @@ def period(period: Period, rank: int | None) -> Fields:
         "energy_j": _joules(energy_j),
         "energy_per_step_j": _joules(energy_j / steps.held) if steps and energy_j else None,
         "duration_s": round(measurement.end - measurement.start, 4),
+        "host_duration_s": period.host_duration_s,
         **_power(measurement),
         "gpus": _gpu_uses(measurement),
         "train_metrics": dict(steps.values) if steps and steps.values else None,

@@ -85,7 +85,7 @@ class Session:
         if not self._has_steps:
             self._has_steps = True
             measuring.runtime.loops.updates.mute()
-        self._step = measuring.begin_step(exported=not is_in_step_span())
+        self._step = measuring.begin_step(measuring.mark_step(), exported=not is_in_step_span())
         measuring.recorder.progress.begin_own_step(self._step.start)
         measuring.recorder.progress.in_session_step = True
 
@@ -171,7 +171,7 @@ class Session:
             number = operator.index(number)
         except TypeError:  # usematcha took any label
             number = measuring.steps_completed + 1
-        measuring.end_step(step, number)
+        measuring.end_step(step, measuring.mark_step(), number)
         self._leave_step(measuring)
         return step
 

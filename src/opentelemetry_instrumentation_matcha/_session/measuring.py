@@ -104,11 +104,14 @@ class Measuring:
         self._so_far_j = max(self._so_far_j or 0.0, estimate_j or reported_j) or None
         return self._so_far_j
 
-    def begin_step(self, *, exported: bool) -> MarkedStep:
-        return MarkedStep(self.recorder, self.scope, self._tariff, exported=exported)
+    def mark_step(self) -> float:
+        return self._meter.boundaries.mark_step()
 
-    def end_step(self, step: MarkedStep, number: int, count: int = 1) -> None:
-        step.finish(number, count)
+    def begin_step(self, start: float, *, exported: bool) -> MarkedStep:
+        return MarkedStep(self.recorder, start, self.scope, self._tariff, exported=exported)
+
+    def end_step(self, step: MarkedStep, end: float, number: int, count: int = 1) -> None:
+        step.finish(end, number, count)
         self.latest, self.steps_completed = step, self.steps_completed + count
 
     def stop(self) -> SessionResult:

@@ -51,7 +51,7 @@ class StepResult:
     def wait(self, timeout_s: float = 5.0) -> StepResult:
         """The settled result, as on the step's span, or this one if that is not had in time.
 
-        It waits for the next power reading, which usually takes some tens of milliseconds.
+        It waits for the GPU to finish the step, and then for a power reading, which takes some tens of milliseconds.
         """
         return (self._settle and self._settle(timeout_s)) or self
 

@@ -12,8 +12,8 @@ from .results import GpuStats, StepResult
 class MarkedStep(Steps):
     """One that is not `exported` is only measured, since a framework's loop or a step span already tells of it."""
 
-    def __init__(self, recorder: Recorder, scope: Scope, tariff: Tariff, *, exported: bool) -> None:
-        super().__init__(recorder.meter.boundaries.mark_step(), 0, StepSource.SESSION, recorder.record_steps)
+    def __init__(self, recorder: Recorder, start: float, scope: Scope, tariff: Tariff, *, exported: bool) -> None:
+        super().__init__(start, 0, StepSource.SESSION, recorder.record_steps)
         self.scope = scope
         self.exported = exported
         if not exported:
@@ -26,13 +26,12 @@ class MarkedStep(Steps):
         self._final: StepResult | None = None
         recorder.meter.open(self)
 
-    def finish(self, number: int, count: int = 1) -> None:
-        meter = self._recorder.meter
-        self.last, self.count, self.reached = number, count, meter.boundaries.mark_step()
+    def finish(self, end: float, number: int, count: int) -> None:
+        self.last, self.count, self.reached = number, count, end
         self.durations_s = [self.reached - self.start]
         self._tokens = (self._recorder.value_log.tokens - self._tokens_before or None) if self.exported else None
         self.note_context()
-        meter.close(self, self.reached)
+        self._recorder.meter.close(self, self.reached)
         if self.exported and self._recorder.progress.listener:
             self._recorder.progress.listener.step_ended(self.reached, number, count)
 
@@ -51,7 +50,7 @@ class MarkedStep(Steps):
 
     def _wait(self, timeout_s: float) -> StepResult | None:
         if not self._final:
-            self._recorder.meter.flush(timeout_s)
+            self._recorder.meter.flush(timeout_s, gpu_wait_s=timeout_s)
         return self._final
 
     def _result(self, measurement: Measurement, *, settled: bool) -> StepResult:

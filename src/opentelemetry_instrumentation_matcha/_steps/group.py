@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from opentelemetry.context import Context, get_current
 
-from .._meter import Activity, Measurement, StepSource, StepTally, Window
+from .._meter import Activity, Measurement, StepSource, StepTally, Timing, Window
 
 Record = Callable[["Steps", Measurement], object]
 
@@ -17,11 +17,10 @@ _TIMED_PER_SECOND, _TIMED_BURST = 2000, 50_000
 
 class Steps(Window):
     def __init__(self, start: float, last: int, source: StepSource, record: Record, *, warmup: bool = False) -> None:
-        super().__init__(start)
+        super().__init__(start, Timing.HOST if source is StepSource.LOG else Timing.MARKED)
         self.elastic = warmup
         self.activity = None if warmup else Activity(_STEP, None, is_step=True)
         self.last = last
-        self.count = 0
         self.durations_s: list[float] = []  # of those that go in the histograms
         self.reached = start
         self.context: Context | None = None

@@ -40,6 +40,7 @@ class LoggedSteps:
         record_values: Callable[[Mapping[str, float], int | None, float], None],
     ) -> None:
         self._meter = meter
+        meter.boundaries.gpu_may_lag = True  # there is no telling what the job is written in
         self._record = record
         self._record_values = record_values
         self._spans = Allowance(most_per_second, most=most_per_second)

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Mapping
 from typing import Protocol
 
-from .._meter import Activity, Measurement, Meter, Progress, Scope, StepSource, ValueLog, Window
+from .._meter import Activity, Measurement, Meter, Progress, Scope, StepSource, Timing, ValueLog, Window
 from .group import Allowance, Steps, histogram_allowance
 from .numbers import plain_values
 from .updates import UpdateLog
@@ -57,12 +57,12 @@ class Loop:
         self._spans = Allowance(loops.most_per_second, most=loops.most_per_second)
         self.counts_tokens = False
         """Whether the framework does, so that the job's own count would be a second."""
-        self._began = self._ended_at = self._meter.clock.now()
+        self._meter.roster.torch.look_at_thread(self._meter.clock.now())
+        self._began = self.ended_at = self._mark()
         self._is_warm = False
         self._aside: _Aside | None = None
         loops.updates.mute()
         self._output.value_log.begin_loop(self._began)
-        self._meter.roster.torch.look_at_thread(self._began)
         with self._lock:
             loops.running.append(self)
             self._steps = self._open(self._began, last)
@@ -81,10 +81,15 @@ class Loop:
         has_ranks = self.is_for_host and self._meter.roster.rank is not None
         return bool(has_ranks and selection and selection.of(self._scope)[1:])
 
-    def end_step(self, number: int, count: int, values: Mapping[str, object]) -> None:
+    def mark_ahead(self) -> float | None:
+        """For a step whose end will be reported late, from another thread. None if the GPU is not being followed."""
+        return self._meter.boundaries.mark(is_step=True)
+
+    def end_step(self, number: int, count: int, values: Mapping[str, object], marked_at: float | None = None) -> None:
         with self._lock:
-            now, steps = self._mark(), self._steps
-            seconds, self._is_warm, self._ended_at = now - steps.reached, True, now
+            steps = self._steps
+            now = max(marked_at, steps.reached) if marked_at else self._mark()
+            seconds, self._is_warm, self.ended_at = now - steps.reached, True, now
             if self._aside and not self._aside.inside_step:  # reported late; the evaluation had to wait for it
                 self._aside.start = now
             if not self._counts():
@@ -104,7 +109,7 @@ class Loop:
 
     def add_values(self, values: Mapping[str, object], *, to_last_step: bool = True) -> None:
         if values and self._counts():
-            anchor = self._ended_at if to_last_step and self._is_warm else None
+            anchor = self.ended_at if to_last_step and self._is_warm else None
             self._output.value_log.add(plain_values(values, warn=False), self._meter.clock.now(), anchor)
 
     def restart(self) -> None:
@@ -178,7 +183,7 @@ class Loop:
 
 class _Aside(Window):
     def __init__(self, start: float, output: Output, scope: Scope | None, *, inside_step: bool) -> None:
-        super().__init__(start)
+        super().__init__(start, Timing.MARKED)
         self.scope = scope
         self.kind = ""
         self.inside_step = inside_step

@@ -47,7 +47,7 @@ class UpdateLog:
             self._note(id(optimizer))
 
     def updated(self, optimizer: object) -> None:
-        now = self._mark()
+        now = self._now() if self._mutes and not self.listener else self._mark()
         if self.listener:
             self.listener(now)
         if not self._mutes:

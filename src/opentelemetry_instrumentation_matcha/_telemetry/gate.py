@@ -17,7 +17,7 @@ from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from .._log import Contained, report_bug, warn_once
-from .._meter import Activity, Measurement, Period, PhaseUse, StepSource, StepTally, Window
+from .._meter import Activity, Measurement, Period, StepSource, StepTally, Timing, Window
 from .._settings import Settings
 from . import names, sdk_internals
 from .attributes import energy_attributes, step_attributes
@@ -33,7 +33,7 @@ class Gate(SpanProcessor):
         self.recorder = recorder
         self._is_step = _matcher(settings.step_spans)
         self._is_selected = _matcher(settings.spans)
-        self._follows_device = settings.clock != "host"
+        self._retimes_all = settings.clock != "auto"
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
@@ -50,13 +50,15 @@ class Gate(SpanProcessor):
 
     def _hold(self, span: Span, downstream: SpanProcessor, parent_context: Context | None) -> None:
         recorder = self.recorder
-        held = _HeldSpan(recorder, downstream, span.start_time)
-        if self._follows_device:
-            held.start = held.marked(held.start)
+        held = _HeldSpan(recorder, downstream, span.start_time, self._retimes_all)
         held.in_step = recorder.progress.in_session_step or (
             span.parent is not None and is_in_step_span(parent_context)
         )
-        if not held.in_step and self._is_step(span.name) and not recorder.progress.is_paused:
+        is_step = not held.in_step and self._is_step(span.name) and not recorder.progress.is_paused
+        if is_step or recorder.meter.boundaries.is_training_thread():
+            held.timing, held.count = Timing.MARKED, int(is_step)
+            held.start = held.marked(held.start)
+        if is_step:
             held.step = recorder.progress.begin_step_span(held.start)
         held.activity = Activity(str(span.name), threading.get_ident(), held.step > 0)
         sdk_internals.divert(span, held)
@@ -71,14 +73,17 @@ def is_in_step_span(context: Context | None = None) -> bool:
 class _HeldSpan(Window):
     """Stands in for one span's processor."""
 
-    __slots__ = ("_downstream", "_framework_step", "_recorder", "_span", "in_step", "is_marked", "step")
+    __slots__ = ("_downstream", "_framework_step", "_recorder", "_retimes_all", "_span", "in_step", "is_marked", "step")
 
-    def __init__(self, recorder: Recorder, downstream: SpanProcessor, start_time: int | None) -> None:
+    def __init__(
+        self, recorder: Recorder, downstream: SpanProcessor, start_time: int | None, retimes_all: bool
+    ) -> None:
         super().__init__(recorder.meter.wall.monotonic(start_time))
         self.step = 0  # its number, if it is a step
         self.in_step = self.is_marked = False
         self._recorder = recorder
         self._downstream = downstream
+        self._retimes_all = retimes_all
         self._framework_step = recorder.progress.framework_step
 
     def __getattr__(self, name: str) -> Any:
@@ -87,10 +92,12 @@ class _HeldSpan(Window):
     def marked(self, time: float) -> float:
         """A time of the span's, by the chosen clock. One that the job has set to some other moment stands."""
         meter = self._recorder.meter
-        if abs(meter.clock.now() - time) > _JUST_NOW_S or (mark := meter.boundaries.mark_span()) is None:
-            return time
-        self.is_marked = True
-        return mark
+        if abs(meter.clock.now() - time) > _JUST_NOW_S:
+            self.timing, self.is_marked = Timing.HOST, False
+        elif mark := meter.boundaries.mark(is_step=self.count > 0):
+            self.is_marked = True
+            return mark
+        return time
 
     def _on_ending(self, span: Span) -> None:
         self._downstream._on_ending(span)
@@ -100,7 +107,7 @@ class _HeldSpan(Window):
         try:
             self._span = span
             end = recorder.meter.wall.monotonic(span.end_time)
-            if self.is_marked:
+            if self.timing is Timing.MARKED:
                 end = self.marked(end)
             if self.step:
                 recorder.progress.end_own_step(end)
@@ -124,14 +131,19 @@ class _HeldSpan(Window):
                 steps = recorder.with_values(steps, self.end)
                 attributes |= step_attributes(measurement, steps)
                 recorder.count_steps(measurement, [measurement.end - measurement.start])
+            host_s = None
+            if self.is_marked and (role != "other" or self._retimes_all):
+                host_s = attributes[names.HOST_DURATION_S] = round(self.end - self.start, 6)
             span = sdk_internals.enriched(span, attributes)
-            if self.is_marked:  # so that its times are those that its energy is of
+            if host_s is not None:  # so that its times are those that its energy is of
                 sdk_internals.retime(span, *map(recorder.meter.wall.unix_ns, (measurement.start, measurement.end)))
             if role == "phase":
                 recorder.phase_shares.add(span.name, measurement)
             phases = recorder.record_phases(measurement, steps, span.context, None) if steps else ()
             for observer in recorder.observers.copy():
-                observer.add_period(_period(span, role, measurement, steps, phases))
+                observer.add_period(
+                    _period(span, role, measurement, steps)._replace(phases=phases, host_duration_s=host_s)
+                )
         self._downstream.on_end(span)
 
     def _role(self) -> str:
@@ -143,13 +155,11 @@ class _HeldSpan(Window):
         return "phase" if in_step else "other"
 
 
-def _period(
-    span: ReadableSpan, role: str, measurement: Measurement, steps: StepTally | None, phases: Sequence[PhaseUse]
-) -> Period:
+def _period(span: ReadableSpan, role: str, measurement: Measurement, steps: StepTally | None) -> Period:
     times, ids = (span.start_time or 0, span.end_time or 0), span_ids(span.context, span.parent)
     scope = str(span.instrumentation_scope.name) if span.instrumentation_scope else ""
     kind = None if span.kind is _INTERNAL else span.kind.name
-    return Period(span.name, role, measurement, *times, ids, steps, scope, kind, phases)
+    return Period(span.name, role, measurement, *times, ids, steps, scope, kind)
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

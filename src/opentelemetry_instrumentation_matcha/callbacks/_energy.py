@@ -101,11 +101,11 @@ class EnergyCallback(Tracker):
         self._earlier_j = (was_running and measuring.energy_so_far_j()) or 0.0
         return measuring
 
-    def _end_step(self, number: int, count: int, values: Mapping[str, object]) -> None:
-        super()._end_step(number, count, values)
-        if self._measuring and self._step:
-            self._measuring.end_step(self._step, number, count)
-            self._begin_step()
+    def _end_step(self, number: int, count: int, values: Mapping[str, object], marked_at: float | None = None) -> None:
+        super()._end_step(number, count, values, marked_at)
+        if self._measuring and self._step and self._loop:
+            self._measuring.end_step(self._step, self._loop.ended_at, number, count)
+            self._begin_step(self._loop.ended_at)
 
     def _restart(self) -> None:
         super()._restart()
@@ -116,8 +116,9 @@ class EnergyCallback(Tracker):
         if not inside_step:
             self._begin_step()
 
-    def _begin_step(self) -> None:
-        self._step = self._measuring.begin_step(exported=False) if self._measuring and self._is_measuring else None
+    def _begin_step(self, start: float | None = None) -> None:
+        measuring = self._measuring if self._is_measuring else None
+        self._step = measuring.begin_step(start or measuring.mark_step(), exported=False) if measuring else None
 
     def _log_values(self) -> dict[str, float]:
         step = self.last_step if self._is_measuring else None

@@ -181,6 +181,7 @@ def _energy_attributes(process: Process, record: Fields, energy_field: str) -> A
     source = fields.text(record, "energy_source")
     shared = None if record.get("shared") is None else fields.flag(record, "shared")
     attributes = {
+        names.HOST_DURATION_S: _real(fields.amount(record, "host_duration_s")),
         names.GPU_SHARED: shared,
         names.INCOMPLETE: fields.flag(record, "incomplete") or None,
         names.GPU_COVERS_CPU: fields.flag(record, "covers_cpu") or None,

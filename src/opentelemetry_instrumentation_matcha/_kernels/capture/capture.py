@@ -177,7 +177,7 @@ class KernelCapture:
     def _prepare(self, wanted: Wanted) -> None:
         self._schedule.take(wanted)
         self._task = self._task or self._clock.repeat("kernels", self._work)
-        self._open = Recording(wanted, self._meter.boundaries.lag_s)
+        self._open = Recording(wanted, lambda time: self._meter.boundaries.lag(time).seconds)
         self._unreported.append(self._open)
         atexit.register(self.stop)  # in case the run has been ended from another thread
         self._profiler.prepare()

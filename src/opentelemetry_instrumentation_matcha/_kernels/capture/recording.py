@@ -37,7 +37,7 @@ class Profiled(NamedTuple):
 
 
 class Recording:
-    """Launches go by the host's clock. With CLOCK=device a period goes by the GPU's, which runs behind by `lag_s`."""
+    """Launches go by the host's clock. A period goes by the GPU's, which runs behind by `lag_s`."""
 
     def __init__(self, wanted: Wanted, lag_s: Callable[[float], float]) -> None:
         self.wanted = wanted

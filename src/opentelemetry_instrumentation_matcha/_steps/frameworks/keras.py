@@ -30,6 +30,12 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
     _accumulated = 1
     _learning_rate: float | None = None
     _is_scheduled = False
+    _patches: Patches | None = None
+    _marks: dict[int, float | None] | None = None  # by batch
+
+    @property
+    def _live(self) -> tuple[str, ...]:
+        return (*super()._live, "_patches", "_marks")
 
     @property
     def async_safe(self) -> bool:
@@ -45,6 +51,8 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
         self._accumulated = getattr(optimizer, "gradient_accumulation_steps", None) or 1
         self._batches = 0 if optimizer is None else int(optimizer._iterations.numpy())
         self._begin(self._batches // self._accumulated, is_first_on_host=True)
+        if callbacks and backend() == "torch":
+            self._mark_before_dispatch(callbacks)
 
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -62,13 +70,15 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         """`batch` is the last of an execution, which can hold several and reach past the epoch's end."""
         with _in_order:
+            marked_at = self._marks.pop(batch, None) if self._marks else None
             done = min(batch + 1, (self.params or {}).get("steps") or batch + 1)
             if done <= self._batches_in_epoch:  # overtaken on another thread
                 return
             before = self._batches // self._accumulated
             self._batches, self._batches_in_epoch = self._batches + done - self._batches_in_epoch, done
             if (number := self._batches // self._accumulated) > before:
-                self._end_step(number, number - before, {"learning_rate": self._learning_rate, **(logs or {})})
+                values = {"learning_rate": self._learning_rate, **(logs or {})}
+                self._end_step(number, number - before, values, marked_at)
                 if self._is_scheduled:
                     self._learning_rate = None
 
@@ -89,6 +99,28 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
     @guarded
     def on_train_end(self, logs: Any = None) -> None:
         self._end()
+
+    def _end(self) -> None:
+        patches, self._patches = self._patches, None
+        if patches:
+            patches.undo()
+        super()._end()
+
+    def _mark_before_dispatch(self, callbacks: Any) -> None:
+        """Keras calls us from a pool of threads, by when the training thread has queued the next batch's work."""
+        self._patches, self._marks, dispatch = Patches(), {}, callbacks.on_train_batch_end
+
+        @functools.wraps(dispatch)
+        def mark_and_dispatch(batch: int, *args: object, **kwargs: object) -> object:
+            self._mark(batch)
+            return dispatch(batch, *args, **kwargs)
+
+        self._patches.replace(callbacks, "on_train_batch_end", mark_and_dispatch)
+
+    @guarded
+    def _mark(self, batch: int) -> None:
+        if self._loop and self._marks is not None:
+            self._marks[batch] = self._loop.mark_ahead()
 
     def _is_mid_step(self) -> bool:
         return self._batches % self._accumulated != 0

@@ -49,9 +49,9 @@ class Tracker:
         if watch := FrameworkWatch.installed:
             self._loop = Loop(watch.loops(), self._source, last)
 
-    def _end_step(self, number: int, count: int, values: Mapping[str, object]) -> None:
+    def _end_step(self, number: int, count: int, values: Mapping[str, object], marked_at: float | None = None) -> None:
         if self._loop:
-            self._loop.end_step(number, count, values)
+            self._loop.end_step(number, count, values, marked_at)
 
     def _restart(self) -> None:
         if self._loop:

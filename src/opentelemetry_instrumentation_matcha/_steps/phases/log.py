@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 
 from ..._log import warn_once
-from ..._meter import Activity, Measurement, Meter, PhaseName, Progress, Window
+from ..._meter import Activity, Measurement, Meter, PhaseName, Progress, Timing, Window
 from ..group import Allowance
 
 Record = Callable[[PhaseName, Measurement], None]
@@ -26,7 +26,7 @@ class _Doing(enum.Enum):
 
 class _Phase(Window):
     def __init__(self, start: float, record: Record) -> None:
-        super().__init__(start)
+        super().__init__(start, Timing.MARKED)
         self.name = PhaseName.DATA
         self._record = record
 
@@ -41,7 +41,7 @@ class PhaseLog:
         self._meter = meter
         self._progress = progress
         self._record = record
-        self._mark = meter.boundaries.mark_step
+        self._mark = meter.boundaries.mark_phase
         self._allowance = Allowance(_MEASURED_PER_SECOND, _MEASURED_BURST)
         self._thread: int | None = None
         self._doing = _Doing.UNKNOWN

@@ -1,0 +1,276 @@
+"""Follows the GPU's own clock with PyTorch's CUDA events, on NVIDIA and AMD.
+
+The training thread records an event at each boundary, on the job's own stream. A task of ours asks which events are
+done and when. Nothing waits for the GPU, and no stream or context is created.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import threading
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from .boundaries import NO_LAG, Boundaries, Lag, warn_of_host_clock
+from .clock import Clock, Task
+from .framework import TorchView, initialized_cuda
+from .graph_capture import GraphCaptures
+from .sensor import drain
+
+_POLL_S = 0.5
+# Now and then one event is polled closely, to tie the two clocks together: every 2 ms, or 2% of the wait so far.
+_CLOSE_POLL_INTERVAL_S, _CLOSE_POLL_S, _CLOSE_POLL_SHARE = 5.0, 0.002, 0.02
+_DRIFT = 1e-4  # between the clocks; ordinary crystals are good to half of this each
+_MOST_DRIFT_S = 1e-3
+_IDLE_LAG_S = 1e-3  # an event that is done this soon met an idle stream
+_PATIENCE_S = 60.0  # a GPU that takes longer to reach a boundary has probably hung
+_HISTORY_S = 30.0
+_MOST_PENDING = 1024  # with the polls, this also bounds the rate of events
+_MOST_PLACED = 100_000
+
+
+class _DeviceClock:
+    """Turns one device's event times, which CUDA gives only as differences, into the host's time.
+
+    An event was done after it was last known not to be, and before it was seen to be. The offset between the clocks
+    is the least that agrees with this, which is exact once an event has met an idle stream.
+    """
+
+    def __init__(self, cuda: Any, ordinal: int) -> None:
+        self.ordinal = ordinal
+        self.behind_at = -math.inf
+        """When it was last seen not to have reached its first unread event."""
+        self._event_class = cuda.Event
+        self._spare = _spare_events(cuda.Event, ordinal)
+        self._last_event: Any = None
+        self._last_time = -math.inf
+
+    def record(self, stream: Any) -> Any:
+        try:
+            event = self._spare.pop()
+        except IndexError:
+            event = self._event_class(enable_timing=True)
+            # Never freed. PyTorch aborts the process if that fails, as it does in a forked child.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(event))
+        event.record(stream)
+        return event
+
+    def has_reached(self, event: Any, now: float) -> bool:
+        if not (is_done := bool(event.query())):
+            self.behind_at = now
+        return is_done
+
+    def read(self, event: Any, recorded_at: float, now: float) -> tuple[float, float]:
+        """When a finished event was done, and how far the offset had to move to agree with that."""
+        expected = after = max(recorded_at, self.behind_at)
+        if self._last_event is not None:
+            seconds = self._last_event.elapsed_time(event) / 1e3
+            expected = self._last_time + seconds - min(_DRIFT * seconds, _MOST_DRIFT_S)
+            self._spare.append(self._last_event)
+        self._last_event, self._last_time = event, min(max(expected, after), now)
+        return self._last_time, abs(self._last_time - expected)
+
+    def release(self) -> None:
+        if self._last_event is not None:
+            self._spare.append(self._last_event)
+            self._last_event = None
+
+
+@functools.cache
+def _spare_events(event_class: type, ordinal: int) -> list[Any]:
+    """One pool for each device, which outlives a run."""
+    return []
+
+
+class _Mark(NamedTuple):
+    host_time: float
+    events: Sequence[tuple[_DeviceClock, Any]]  # none where the GPU could not be followed
+
+
+class _Placed(NamedTuple):
+    host_time: float
+    gpu_time: float
+    error_s: float | None
+
+
+class GpuClockBoundaries(Boundaries):
+    """By the GPU's clock once PyTorch has started CUDA, and by the host's until then or in any doubt."""
+
+    def __init__(self, clock: Clock, torch: TorchView) -> None:
+        super().__init__(clock)
+        self._clock = clock
+        self._torch = torch
+        self._cuda: Any = None
+        self._is_off = False
+        self._starting = threading.Lock()
+        self._captures = GraphCaptures()
+        self._task: Task | None = None
+        self._clocks: dict[int, _DeviceClock] = {}
+        self._followed: tuple[_DeviceClock, ...] = ()
+        self._step_stream: Any = None
+        self._was_followed = True
+        self._pending: deque[_Mark] = deque()
+        self._read: deque[_Placed] = deque(maxlen=_MOST_PLACED)
+        # These belong to the task.
+        self._close_poll: tuple[_Mark, float] | None = None
+        self._close_poll_due = -math.inf
+        # This belongs to the meter.
+        self._placed: list[_Placed] = []
+
+    def mark(self, *, is_step: bool) -> float | None:
+        if is_step:
+            self._training_thread = threading.get_ident()
+        if self._is_off or not (cuda := self._cuda or initialized_cuda()):
+            return None
+        try:
+            if not (self._followed or self._start(cuda)):
+                return None
+            now = self._now()
+            if (events := self._record(cuda, is_step)) or self._was_followed:  # one mark stands for a run of doubts
+                self._pending.append(_Mark(now, events))
+            self._was_followed = bool(events)
+        except Exception as error:  # noqa: BLE001
+            self._fail(error)
+            return None
+        return now
+
+    def catch_up(self, timeout_s: float = 0.0, *, to_the_end: bool = False) -> None:
+        if self.is_training_thread():  # on any other, CUDA could create a context for device 0
+            if to_the_end:
+                self.mark(is_step=False)
+            if self._pending and not self._is_off:
+                self._read_events()
+        asked_at = self._now()
+        while self._task and not self._is_off and self._now() < asked_at + timeout_s and self._awaits(asked_at):
+            self._task.wake()
+            self._clock.sleep(_CLOSE_POLL_S)
+
+    def update(self, give_up_until: float = -math.inf) -> float:
+        super().update()
+        now, until = self._now(), math.inf
+        behind_at = max((clock.behind_at for clock in self._followed), default=-math.inf)
+        pending = self._pending.copy()  # first, so that no mark slips between the queues
+        for placed in drain(self._read):
+            self._place(*placed)
+        give_up_until = math.inf if self._is_off else max(give_up_until, now - _PATIENCE_S)
+        for host_time, _ in pending:
+            if host_time > give_up_until and not (self._placed and host_time <= self._placed[-1].host_time):
+                until = math.nextafter(host_time, -math.inf)
+                break
+            self._place(host_time, behind_at, None)
+        old = bisect_right(self._placed, now - _HISTORY_S, key=itemgetter(1)) - 1
+        del self._placed[: max(old, len(self._placed) - _MOST_PLACED, 0)]
+        return until
+
+    def lag(self, time: float) -> Lag:
+        if not (placed := self._placed):
+            return self.unmarked_lag
+        if not (following := bisect_right(placed, time, key=itemgetter(0))):
+            return NO_LAG
+        _, gpu_time, error_s = placed[following - 1]
+        return Lag(max(gpu_time - time, 0.0), error_s)
+
+    def stop(self) -> None:
+        self._is_off = True
+        if self._task:
+            self._task.stop()
+        self._captures.stop_watching()
+        for clock in self._clocks.copy().values():
+            clock.release()
+
+    def _start(self, cuda: Any) -> bool:
+        """Whether the job has a context yet. Recording an event on a device without one would create it."""
+        self._choose_devices(cuda)
+        if self._followed and self._starting.acquire(blocking=False):
+            self._cuda = cuda
+            self._captures.watch(cuda)
+            self._task = self._clock.repeat("gpu-clock", self._poll)
+        return bool(self._followed)
+
+    def _choose_devices(self, cuda: Any) -> None:
+        ordinals = sorted(self._torch.working_ordinals())
+        for ordinal in ordinals:
+            self._clocks.setdefault(ordinal, _DeviceClock(cuda, ordinal))
+        self._followed = tuple(self._clocks[ordinal] for ordinal in ordinals) or self._followed
+
+    def _record(self, cuda: Any, is_step: bool) -> Sequence[tuple[_DeviceClock, Any]]:
+        if self._captures.under_way or len(self._pending) >= _MOST_PENDING or cuda.is_current_stream_capturing():
+            return ()
+        current, events = cuda.current_device(), []
+        for clock in self._followed:
+            if clock.ordinal != current:
+                stream = cuda.default_stream(clock.ordinal)  # the one stream that cannot be capturing
+            else:
+                stream = cuda.current_stream(current)
+                if is_step or self._step_stream is None:
+                    self._step_stream = stream
+                elif stream != self._step_stream:  # a side stream says nothing of how far the steps have got
+                    return ()
+            events.append((clock, stream))
+        return [(clock, clock.record(stream)) for clock, stream in events]
+
+    def _poll(self) -> float | None:
+        try:
+            if not self._close_poll:
+                self._choose_devices(self._cuda)
+            if self._cuda.current_device() != (ordinal := self._followed[0].ordinal):
+                self._cuda.set_device(ordinal)  # this thread's, or CUDA would create a context for device 0
+        except Exception as error:  # noqa: BLE001
+            self._fail(error)
+        behind, now = self._read_events(), self._now()
+        if self._close_poll and self._close_poll[0] is not behind:
+            self._close_poll, self._close_poll_due = None, now + _CLOSE_POLL_INTERVAL_S
+        if behind and not self._close_poll and now >= self._close_poll_due:
+            self._close_poll = behind, now
+        if self._is_off:
+            return None
+        if self._close_poll:
+            return min(max(_CLOSE_POLL_SHARE * (now - self._close_poll[1]), _CLOSE_POLL_S), _POLL_S)
+        return _POLL_S
+
+    def _read_events(self) -> _Mark | None:
+        """Read the marks that the GPU has reached, and give the first that it has not."""
+        try:
+            with self._captures.reading() as may_read:
+                while may_read and self._pending and not (self._is_off or self._captures.under_way):
+                    mark, now = self._pending[0], self._now()
+                    if False in [clock.has_reached(event, now) for clock, event in mark.events]:
+                        return mark
+                    self._read.append(self._time_of(mark))
+                    self._pending.popleft()
+        except Exception as error:  # noqa: BLE001
+            self._fail(error)
+        return None
+
+    def _time_of(self, mark: _Mark) -> _Placed:
+        """With several devices, a boundary is reached when the last of them reaches it."""
+        host_time, events = mark
+        if not events:
+            return _Placed(host_time, host_time, None)
+        times, errors_s = zip(*[clock.read(event, host_time, self._now()) for clock, event in events], strict=True)
+        last = max(times)
+        first = min((time for time in times if time > host_time + _IDLE_LAG_S), default=last)
+        return _Placed(host_time, last, max(errors_s) + last - first)
+
+    def _place(self, host_time: float, gpu_time: float, error_s: float | None) -> None:
+        """Once only, since windows may already meet there."""
+        placed = self._placed
+        if not placed:
+            placed.append(_Placed(host_time, max(host_time, gpu_time), error_s))
+        elif host_time > placed[-1].host_time:
+            placed.append(_Placed(host_time, max(host_time, gpu_time, placed[-1].gpu_time), error_s))
+
+    def _awaits(self, time: float) -> bool:
+        """Whether a boundary up to a time is neither reached nor given up."""
+        given_up = self._placed[-1].host_time if self._placed else -math.inf
+        return any(given_up < mark.host_time <= time for mark in self._pending.copy())
+
+    def _fail(self, error: Exception) -> None:
+        self._pending.append(_Mark(self._now(), ()))
+        self._is_off = True
+        warn_of_host_clock(error)
