@@ -129,8 +129,8 @@ class Host:
     def now(self):
         return self.state.manual_now_s or time.monotonic()
 
-    def draw(self, watts, gpu=0):
-        now, state = self.now(), self.gpus[gpu]
+    def draw(self, watts, gpu=0, since=None):
+        now, state = since or self.now(), self.gpus[gpu]
         state.edges[state.edge_count % _EDGES] = (now, watts, self.joules_at(now, gpu))
         state.edge_count += 1
 

@@ -8,7 +8,7 @@ import sys
 from typing import Any
 
 _LOOK_INTERVAL_S = 0.25
-_QUEUEING_MODULES = {"jax", "mlx.core", "tensorflow", "cupy", "paddle"}
+_QUEUEING_MODULES = {"mlx.core", "tensorflow", "cupy", "paddle"}
 
 
 class TorchView:
@@ -80,7 +80,10 @@ def may_queue_work() -> bool:
     modules = sys.modules
     is_xpu_initialized = getattr(modules.get("torch.xpu"), "is_initialized", bool)
     may_use_mps = sys.platform == "darwin" and "torch" in modules
-    return bool(initialized_cuda() or is_xpu_initialized() or may_use_mps or modules.keys() & _QUEUEING_MODULES)
+    # Many libraries import JAX and never start it.
+    has_started_jax = "jax" in modules and getattr(modules.get("jax._src.xla_bridge"), "_backends", True)
+    has_other = may_use_mps or has_started_jax or modules.keys() & _QUEUEING_MODULES
+    return bool(initialized_cuda() or is_xpu_initialized() or has_other)
 
 
 def wait_for_torch() -> None:

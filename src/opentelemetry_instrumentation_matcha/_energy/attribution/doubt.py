@@ -23,6 +23,7 @@ _INTEGRATED_WEIGHTS, _FITTED_WEIGHTS = Roughness(white=0.9, walk=0.02), Roughnes
 _AVERAGED_WALK_WEIGHT = 0.1
 _SPARSE_WEIGHT, _SPARSE_BIAS_WEIGHT, _SPARSE_SHARED = 1.4, 2.5, 0.015
 _BRIEF_BLURS, _RARE_SHARE, _RARE_SPREAD = 5.0, 0.2, 0.03
+_EDGE_WEIGHT = 2.5  # the sensor sees only some edges, and the fit hides part of what it does see
 _SLIP_WEIGHT, _SHARED_SLIP = 1.0, 0.011
 
 
@@ -60,7 +61,7 @@ class Doubt(NamedTuple):
             if hidden:
                 bias += hidden * (self._variance_of(unusual) + dot(unusual, model.power) ** 2)
             return Error(variance_per_s * (end - start), self.mean_w * math.sqrt(bias), 0.0)
-        unrest, misfit, shared_misfit = model.leftovers
+        unrest, misfit, shared_misfit, edge_s = model.leftovers
         bias += self._variance_of(unusual)
         if self.spacing_s > SPARSE_S:  # so few readings leave errors that a whole run's spans share
             bias = _SPARSE_BIAS_WEIGHT * bias + (_SPARSE_SHARED * named_s) ** 2
@@ -73,6 +74,9 @@ class Doubt(NamedTuple):
             bias += (_RARE_SPREAD * brevity * dot(energies, rarities)) ** 2
         square_watts = self.mean_w**2 * sum(energies) * dot(energies, unrest) / named_s**2
         variance = self._variance_per_s(self.residual, _FITTED_WEIGHTS, whole_s) * square_watts * named_s
+        if self.spacing_s < SPARSE_S and not self.is_loosely_timed:
+            # The readings are well timed, so it is the work that starts and stops a little off its span's edges.
+            variance += (_EDGE_WEIGHT * edge_s * self.mean_w) ** 2 * named_s / whole_s
         return Error(variance + variance_per_s * other_s, self.mean_w * math.sqrt(bias), named_s)
 
     def _variance_of(self, seconds: Sequence[float]) -> float:

@@ -24,6 +24,7 @@ class Leftovers(NamedTuple):
     unrest: Sequence[float]  # the variance of each name's readings, against a calm reading's
     misfit: float  # the deviation of the true shape of a cycle from the model's
     shared_misfit: float  # the part of that which does not cancel over a cycle
+    edge_s: float  # the energy that readings at the spans' edges stray by, in seconds of the mean power
 
     @classmethod
     def of(cls, fit: Fit) -> Leftovers:
@@ -43,13 +44,16 @@ class Leftovers(NamedTuple):
         unrest = [
             (dot(share, squares) + 3) / (sum(share) + 3) for share in shares
         ]  # with three usual readings for a prior
+        edges = [edginess * (w / fit.mean_w) ** 2 for edginess, w in zip(fit.series.edginess, fit.predicted, strict=True)]
+        at_edge = dot(edges, edges) / (sum(edges) or 1.0)  # weighted, so as to leave out the calm readings
+        edge_s = fit.lens.width_s * math.sqrt(level.variance * level.noise.edge * at_edge)
         if not fit.problem.may_beat:
-            return cls(unrest, math.sqrt(max(0.0, shared)), 0.0)
+            return cls(unrest, math.sqrt(max(0.0, shared)), 0.0, edge_s)
         # While one reading after another sees the same part of the cycle, the level hides a wrong shape.
         marks = [predicted - fit.mean_w for predicted in fit.predicted]
         slowness = max(0.0, dot(marks, marks[1:]) / dot(marks, marks)) ** 4
         misfit = math.hypot((1 + 3 * slowness) * math.sqrt(max(0.0, shared)), _HIDDEN_MISFIT * slowness)
-        return cls(unrest, misfit, misfit / 3)
+        return cls(unrest, misfit, misfit / 3, edge_s)
 
 
 class Model(NamedTuple):
