@@ -177,12 +177,12 @@ class Meter:
         self._task.wake()
         if self._task.is_current():  # a span processor that flushes; it cannot wait for itself
             return True
-        delivered, moved_at = self._outbox.delivered, began
+        progress, moved_at = (self._outbox.delivered, len(self._outbox)), began
         while not flush.done:
             self.clock.sleep(0.002)
             now = self.clock.now()
-            if delivered != self._outbox.delivered:
-                delivered, moved_at = self._outbox.delivered, now
+            if progress != (latest := (self._outbox.delivered, len(self._outbox))):  # measuring a backlog counts too
+                progress, moved_at = latest, now
             if now - began > timeout_s or now - moved_at > stall_s:
                 break
         return flush.done
