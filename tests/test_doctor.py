@@ -175,8 +175,10 @@ def test_the_backtrack_to_an_instrumentation_that_cannot_start(doctor, jobs):
     doctor.write("opentelemetry/sdk/trace/__init__.py", "raise ImportError('half an SDK')")
     prose = " ".join(doctor.text().split())
     assert "failed: ModuleNotFoundError: No module named 'pkg_resources'" in prose
-    assert re.search(r"but 0\.48b0 is installed\. remedy Run `pip install [^`]*'opentelemetry-instrumentation>=", prose)
-    assert re.search(r"cannot be imported \(ImportError: half an SDK\).*? remedy Run `pip install --upgrade", prose)
+    assert re.search(
+        r"but 0\.48b0 is installed\. remedy Run `[^`]* install [^`]*'opentelemetry-instrumentation>=", prose
+    )
+    assert re.search(r"cannot be imported \(ImportError: half an SDK\).*? remedy Run `[^`]* install --upgrade", prose)
 
 
 def test_faults_of_the_installation_each_get_a_remedy(doctor):
@@ -192,10 +194,10 @@ def test_faults_of_the_installation_each_get_a_remedy(doctor):
     report = doctor.json(OTEL_EXPORTER_OTLP_PROTOCOL="grpc", PATH=f"{doctor.site / 'bin'}{os.pathsep}{BIN}")
     assert report.findings("problem") == ["distro-missing", "entry-point-missing", "exporter-missing", "no-device"]
     remedies = {
-        "distro-missing": "pip install opentelemetry-distro",
-        "entry-point-missing": f"--force-reinstall --no-deps {OURS}",
+        "distro-missing": "--no-deps .` in a clone",
+        "entry-point-missing": "--no-deps .` in a clone",
         "exporter-missing": "OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf",
-        "package-conflict": "pip install --upgrade",
+        "package-conflict": "--no-deps .` in a clone",
         "usematcha-installed": "pip uninstall usematcha",
         "sitecustomize-shadowed": ".pth file",
         "foreign-launcher": f"put {BIN} first on PATH",

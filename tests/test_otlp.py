@@ -43,9 +43,11 @@ def rotel(jobs):
 def test_spans_and_metrics_survive_the_wire(jobs, rotel, protocol):
     jobs.with_gpus(300)
     label = 'naïve "quoted" <b>\\n'
-    exporting = {"OTEL_EXPORTER_OTLP_ENDPOINT": rotel[protocol], "OTEL_EXPORTER_OTLP_PROTOCOL": protocol}
+    jobs.env["OTEL_EXPORTER_OTLP_ENDPOINT"] = rotel[protocol]
+    if protocol == "grpc":  # the default
+        del jobs.env["OTEL_EXPORTER_OTLP_PROTOCOL"]
     example = ROOT / "examples/manual_spans.py"
-    job = jobs.run(INSTRUMENT, sys.executable, example, OTEL_PYTHON_MATCHA_LABELS=f"note={label}", **exporting)
+    job = jobs.run(INSTRUMENT, sys.executable, example, OTEL_PYTHON_MATCHA_LABELS=f"note={label}")
     got = jobs.got
     got.wait_for(lambda: len(got.all_spans) == 61 and got.series("matcha.train.step.energy"))
     (run,), (energy,), (histogram,) = (

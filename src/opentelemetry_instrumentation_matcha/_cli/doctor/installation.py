@@ -11,10 +11,10 @@ from importlib import metadata
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from ..._hints import OURS, pip
 from .findings import Finding, advice, problem
 from .versions import installed, requirements, satisfies
 
-OURS = "opentelemetry-instrumentation-matcha"
 _ESSENTIAL = ("opentelemetry-api", "opentelemetry-sdk", "opentelemetry-instrumentation")
 _SHOWN = (OURS, *_ESSENTIAL, "opentelemetry-distro", "opentelemetry-exporter-otlp")
 _LAUNCHER = "opentelemetry-instrument"
@@ -26,8 +26,13 @@ def versions() -> dict[str, str | None]:
 
 def reinstall() -> str:
     """With our bounds spelt out, since pip otherwise keeps, or backtracks to, a release that does not start."""
-    wanted = [f"'{name}{specifier}'" for name, specifier in requirements(OURS)] or [OURS]
-    return f"Run `pip install --upgrade {' '.join(wanted)}`."
+    wanted = [name + specifier for name, specifier in requirements(OURS)]
+    return f"Run `{pip('install', '--upgrade', *wanted)}`." if wanted else _reinstall_ours()
+
+
+def _reinstall_ours() -> str:
+    flags = ("--force-reinstall", "--no-deps") if installed(OURS) else ()
+    return f"Run `{pip('install', *flags, '.')}` in a clone of matcha, or with its git URL for the dot."
 
 
 def check(environ: Mapping[str, str]) -> Iterator[Finding]:
@@ -39,7 +44,7 @@ def check(environ: Mapping[str, str]) -> Iterator[Finding]:
         yield advice(
             "usematcha-installed",
             "usematcha is installed too. Both provide the `matcha` command, and the last to be installed has it.",
-            f"Run `pip uninstall usematcha`, then `pip install --force-reinstall --no-deps {OURS}`.",
+            f"Run `{pip('uninstall', 'usematcha')}`, which takes the command with it. {_reinstall_ours()}",
         )
 
 
@@ -69,16 +74,17 @@ def _check_entry_points(environ: Mapping[str, str]) -> Iterator[Finding]:
         yield problem(
             "entry-point-missing",
             f"The `matcha` instrumentor is not registered, so {_LAUNCHER} would not load it.",
-            f"Run `pip install --force-reinstall --no-deps {OURS}`. A copy on PYTHONPATH is not enough.",
+            f"{_reinstall_ours()} A copy on PYTHONPATH is not enough.",
         )
+    has_ours = "matcha" in metadata.entry_points(group="opentelemetry_pre_instrument").names
     for kind in ("distro", "configurator"):
         variable = f"OTEL_PYTHON_{kind.upper()}"
-        names = metadata.entry_points(group=f"opentelemetry_{kind}").names
+        names = metadata.entry_points(group=f"opentelemetry_{kind}").names | ({kind} if has_ours else set())
         if not names:
             yield problem(
                 "distro-missing",
-                f"No distro with a configurator is installed, so {_LAUNCHER} would export nothing.",
-                "Run `pip install opentelemetry-distro`.",
+                f"Neither matcha's distro nor another is registered, so {_LAUNCHER} would export nothing.",
+                _reinstall_ours(),
             )
         elif variable in environ and environ[variable] not in names:
             yield problem(

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 
+from ..._hints import install_extra, pip
 from ..._settings import Settings
 from .deadline import describe
 from .findings import Finding, advice, problem
@@ -73,12 +74,14 @@ def _why_unusable(signal: str, name: str) -> Finding | None:
         except Exception as error:  # noqa: BLE001 (a broken package can raise anything)
             message = f"The exporter {name} cannot be imported ({describe(error)}), so {_FATAL}."
             package = _PACKAGES.get(name, "<its package>")
-            return problem("exporter-broken", message, f"Run `pip install --upgrade --force-reinstall {package}`.")
+            install = pip("install", "--upgrade", "--force-reinstall", package)
+            return problem("exporter-broken", message, f"Run `{install}`.")
         return None
     if name in (GRPC, HTTP) or (name, signal) == ("prometheus", "metrics"):
         message = f"The exporter {name} is not installed, so {_FATAL}."
         other = " Or set OTEL_EXPORTER_OTLP_PROTOCOL=http/protobuf." if name == GRPC and HTTP in available.names else ""
-        return problem("exporter-missing", message, f"Run `pip install {_PACKAGES[name]}`.{other}")
+        install = install_extra(name) if name == "prometheus" else pip("install", _PACKAGES[name])
+        return problem("exporter-missing", message, f"Run `{install}`.{other}")
     variable, choices = f"OTEL_{signal.upper()}_EXPORTER", sorted({*available.names, "otlp"})
     guesses = difflib.get_close_matches(name.lower(), choices, n=1) or [*choices, "none"]
     message = f"{variable} names {name!r}, which is no installed exporter of {signal}, so {_FATAL}."
