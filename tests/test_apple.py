@@ -130,7 +130,7 @@ def test_a_refused_subscription_is_explained(backend, mac):
 def test_a_missing_library_has_a_remedy(monkeypatch):
     monkeypatch.setitem(sys.modules, "zeus_apple_silicon", None)
     AppleBackend().load()
-    with pytest.raises(UnsupportedError, match="pip install zeus-apple-silicon"):
+    with pytest.raises(UnsupportedError, match=r"install .*zeus-apple-silicon"):
         AppleBackend().devices()
 
 

@@ -150,9 +150,9 @@ def test_without_the_extra_only_the_live_screen_is_refused(tmux, jobs, host):
     host.gpus[0].pids[0], host.gpus[7].hung = 4242, True
     once = jobs.run(MATCHA, "monitor", "--once", PYTHONPATH=str(jobs.folder))
     assert re.search(r"\n  5 .*STRAGGLER\n.*\n  7 .*NO ANSWER\n.*\n.*\n  0  4242 +18.0G", once.stdout)
-    assert "matcha[monitor]" in once.stderr
+    assert "'psutil>=" in once.stderr
     tmux.type("env", "PYTHONPATH=.", MATCHA, "monitor", then="; echo status $?")
-    tmux.wait_for("the live screen needs rich; run `pip install", "status 1")
+    tmux.wait_for("the live screen needs rich; run `", "status 1")
 
 
 @pytest.mark.parametrize(

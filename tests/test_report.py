@@ -270,9 +270,7 @@ class TestText:
         )
         done = subprocess.run([sys.executable, "-c", script], cwd=file.parent, capture_output=True, text=True)
         assert re.search(r"Where the energy went.*\n0 1\n", done.stdout, re.DOTALL)
-        assert (
-            done.stderr == "matcha: --html needs plotly: pip install 'opentelemetry-instrumentation-matcha[report]'\n"
-        )
+        assert re.fullmatch(r"matcha: --html needs plotly; run `.* install .*'plotly>=6'`\n", done.stderr)
 
 
 @given(st.lists(st.floats(0, 1e6), min_size=1, max_size=200), st.integers(4, 40))

@@ -322,4 +322,4 @@ def test_a_missing_framework_names_its_extra(jobs, name, extra):
         from opentelemetry_instrumentation_matcha.callbacks import {name}
     """
     last_line = jobs.run(sys.executable, jobs.script(source), status=1).stderr.splitlines()[-1]
-    assert re.fullmatch(rf"ImportError: .*pip install 'opentelemetry-instrumentation-matcha\[{extra}\]'", last_line)
+    assert re.fullmatch(rf"ImportError: .*; run `.* install .*{extra}.*`", last_line)

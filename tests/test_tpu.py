@@ -91,7 +91,7 @@ def test_a_missing_tpu_info_has_a_remedy(make_host, monkeypatch):
     backend = make_host().backend
     monkeypatch.setitem(sys.modules, "tpu_info.proto.tpu_metric_service_pb2", None)
     backend.load()
-    with pytest.raises(UnsupportedError, match=r"pip install .*\[tpu\]"):
+    with pytest.raises(UnsupportedError, match=r"install .*'tpu-info>="):
         backend.devices()
 
 

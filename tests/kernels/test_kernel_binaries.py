@@ -208,9 +208,9 @@ def test_missing_tools_get_the_remedy(build, inspect, monkeypatch):
     copies = tools.copies
     monkeypatch.setattr(tools, "copies", lambda tool: copies(tool) if tool == "cuobjdump" else [])
     assert by_function(result := inspect(build.cubin, "--sass", "--json"))["spills"]["spill_bytes"] is None
-    assert "nvdisasm was not found; install the extra" in result.err
+    assert "nvdisasm was not found; run `" in result.err
     monkeypatch.setattr(tools, "copies", lambda tool: [])
-    assert inspect(build.cubin).error.endswith("pip install 'opentelemetry-instrumentation-matcha[kernels]'")
+    assert "pip install 'nvidia-cuda-cuobjdump>=" in inspect(build.cubin).error
 
 
 def test_a_file_that_is_cut_off_anywhere_says_so(build, inspect, tmp_path):

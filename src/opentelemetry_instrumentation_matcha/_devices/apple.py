@@ -14,6 +14,7 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from .._hints import pip
 from .base import Device, DeviceError, Identity, PowerReading, Status, UnsupportedError
 
 _IMPORTING_PID = os.getpid()
@@ -95,7 +96,7 @@ def _zeus() -> Any:
     except Exception as error:
         raise UnsupportedError(
             f"zeus-apple-silicon cannot be imported ({error}); on an Apple Silicon Mac, with an arm64 Python, "
-            "run `pip install zeus-apple-silicon`"
+            f"run `{pip('install', 'zeus-apple-silicon')}`"
         ) from error
 
 

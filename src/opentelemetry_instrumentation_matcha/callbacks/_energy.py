@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from .. import _holds
+from .._hints import install_extra
 from .._session import Session, SessionResult, StepResult
 from .._session.api import Gpus, session_keywords
 from .._session.measuring import Measuring
@@ -23,8 +24,7 @@ def needs_extra(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        remedy = f"pip install 'opentelemetry-instrumentation-matcha[{extra}]'"
-        raise ImportError(f"matcha: this callback needs {extra} ({error}); {remedy}") from error
+        raise ImportError(f"matcha: this callback needs {extra} ({error}); run `{install_extra(extra)}`") from error
 
 
 class EnergyCallback(Tracker):

@@ -8,6 +8,7 @@ import shutil
 from pathlib import Path
 
 from ..._devices import choose_backends
+from ..._hints import install_extra
 from ..._meter import SystemClock
 from ..._settings import read_settings
 from ..flag_values import milliseconds, parsed
@@ -23,7 +24,6 @@ from .snapshot import Snapshot
 from .text import HAS_RICH
 from .watch import Watch
 
-_REMEDY = "run `pip install 'opentelemetry-instrumentation-matcha[monitor]'`"
 _LEAST_INTERVAL_MS = 50
 _PIPE_SIZE = (160, 0)
 
@@ -42,9 +42,9 @@ def run(arguments: argparse.Namespace) -> int:
     output, events = Output(), Events()
     has_screen = output.is_screen and not (arguments.once or arguments.json)
     if has_screen and not HAS_RICH:
-        raise CommandError(f"the live screen needs rich; {_REMEDY}, or use --once or --json")
+        raise CommandError(f"the live screen needs rich; run `{install_extra('monitor')}`, or use --once or --json")
     if not HAS_PSUTIL:
-        say(f"the host's CPU and memory, and the names of processes, need psutil; {_REMEDY}")
+        say(f"the host's CPU and memory, and the names of processes, need psutil; run `{install_extra('monitor')}`")
     status, watch = 0, _start(arguments, events)
     with output.until_its_reader_leaves():
         try:

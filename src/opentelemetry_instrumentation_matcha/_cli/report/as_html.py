@@ -6,6 +6,7 @@ import importlib.resources
 import json
 from collections.abc import Mapping, Sequence
 
+from ..._hints import install_extra
 from ..._version import __version__
 from ..messages import CommandError
 from . import content, words
@@ -27,7 +28,7 @@ def charting_library() -> str:
     try:
         from plotly.offline import get_plotlyjs
     except ImportError as error:
-        raise CommandError("--html needs plotly: pip install 'opentelemetry-instrumentation-matcha[report]'") from error
+        raise CommandError(f"--html needs plotly; run `{install_extra('report')}`") from error
     return str(get_plotlyjs())
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
+from ..._hints import install_extra
 from ..messages import say
 
 
@@ -17,7 +18,7 @@ def serve(host: str, port: int) -> list[Any]:
     try:
         from opentelemetry.exporter.prometheus import PrometheusMetricReader
     except ImportError:
-        say("nothing is served for Prometheus until you install opentelemetry-instrumentation-matcha[prometheus]")
+        say(f"nothing is served for Prometheus until you run `{install_extra('prometheus')}`")
         return []
     shown = f"[{host}]" if ":" in host else host
     try:

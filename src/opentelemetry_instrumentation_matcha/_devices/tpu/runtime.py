@@ -11,6 +11,7 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from ..._hints import install_extra
 from ..base import DeviceError, UnsupportedError
 from . import rpc
 
@@ -28,9 +29,7 @@ def protos() -> Any:
     try:
         return importlib.import_module("tpu_info.proto.tpu_metric_service_pb2")
     except Exception as error:  # protobuf refuses generated code with errors of its own
-        raise UnsupportedError(
-            f"tpu-info cannot be imported ({error}); run `pip install 'opentelemetry-instrumentation-matcha[tpu]'`"
-        ) from error
+        raise UnsupportedError(f"tpu-info cannot be imported ({error}); run `{install_extra('tpu')}`") from error
 
 
 def named_ports(environ: Mapping[str, str]) -> list[int]:

@@ -105,7 +105,7 @@ def _add_code(chosen: _Chosen, listing: bool) -> Iterator[str]:
         for entry, code in codes.items():
             kernels[entry].code = code
             if code.spills is None and cubin.marks_spills:
-                yield f"some spills are unknown, since this nvdisasm is older than 13.4.92; {tools.REMEDY}"
+                yield f"some spills are unknown, since this nvdisasm is older than 13.4.92; {tools.remedy()}"
             elif code.spills is None:
                 yield "some spills are unknown, since compilers before CUDA 12.6 do not mark them"
 

@@ -55,7 +55,7 @@ def _run_any(cubin: Cubin, *options: str) -> tuple[str, str]:
             return nvdisasm, tools.run(nvdisasm, *options, cubin.path.name, folder=cubin.path.parent)
         except tools.ToolError as error:
             refusals.append(error)
-    raise refusals[0] if refusals else tools.ToolError(f"NVIDIA's nvdisasm was not found; {tools.REMEDY}")
+    raise refusals[0] if refusals else tools.ToolError(f"NVIDIA's nvdisasm was not found; {tools.remedy()}")
 
 
 def _instructions(section: str) -> Iterator[Instruction]:

@@ -10,14 +10,18 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from ..._hints import install_extra
 from ..errors import KernelFileError
 
-REMEDY = "install the extra: pip install 'opentelemetry-instrumentation-matcha[kernels]'"
 _MOST_SECONDS = 300
 
 
 class ToolError(Exception):
     """A tool refused its input. The message is its own."""
+
+
+def remedy() -> str:
+    return f"run `{install_extra('kernels')}`"
 
 
 def copies(tool: str) -> list[str]:
@@ -28,7 +32,7 @@ def copies(tool: str) -> list[str]:
 
 def require(tool: str) -> str:
     if not (found := copies(tool)):
-        raise KernelFileError(f"NVIDIA's {tool} was not found; {REMEDY}")
+        raise KernelFileError(f"NVIDIA's {tool} was not found; {remedy()}")
     return found[0]
 
 
