@@ -1,4 +1,4 @@
-"""What `make demo` runs: train.py under opentelemetry-instrument, a look at its spans, and `matcha report`.
+"""What `make demo` runs: train.py under opentelemetry-instrument, `matcha report`, and the joules on its spans.
 
 The spans are read back from the SDK's console exporter. They also go out over OTLP if an endpoint is set.
 """
@@ -89,5 +89,7 @@ def report():
 
 if __name__ == "__main__":
     RUN_FILE.unlink(missing_ok=True)  # or this run would go after the last
-    show(train())
-    sys.exit(report())
+    spans = train()
+    status = report()
+    show(spans)
+    sys.exit(status)
