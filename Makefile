@@ -3,8 +3,11 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 DEMO_READY := $(VENV)/.demo-ready
 READY := $(VENV)/.ready
+LOCK := constraints.txt
+INSTALL := -m pip install --quiet --constraint $(LOCK)
+INSTALL_BUILDING := $(INSTALL) --build-constraint $(LOCK)
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark lock
 
 demo: $(DEMO_READY)
 	@$(BIN)/python examples/demo.py
@@ -32,17 +35,25 @@ benchmark: $(READY) .venv-peers/.ready
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/kernel_traces.py
 
-$(DEMO_READY): pyproject.toml
+# Moves every package to its newest version, for all platforms and Pythons at once. It needs nothing from the old lock.
+lock:
+	$(PYTHON) -m venv .venv-lock
+	.venv-lock/bin/python -m pip install --quiet --upgrade uv
+	.venv-lock/bin/uv pip compile pyproject.toml --quiet --upgrade --universal --python-version 3.10 --all-extras \
+		--group dev --group build --group peers --no-annotate --custom-compile-command 'make lock' --output-file $(LOCK)
+
+$(DEMO_READY): pyproject.toml $(LOCK)
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
-	$(BIN)/python -m pip install --quiet --editable '.[prometheus,report]' --group demo
+	$(BIN)/python $(INSTALL) pip
+	$(BIN)/python $(INSTALL_BUILDING) --editable '.[report]' --group demo
 	touch $@
 
 $(READY): $(DEMO_READY)
-	$(BIN)/python -m pip install --quiet --editable '.[prometheus,report,kernels]' --group dev
+	$(BIN)/python $(INSTALL_BUILDING) --editable '.[prometheus,report,kernels]' --group dev
 	touch $@
 
-.venv-peers/.ready:
+.venv-peers/.ready: $(LOCK)
 	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install --quiet usematcha==0.3.1 zeus==0.16.0
+	.venv-peers/bin/python $(INSTALL) pip
+	.venv-peers/bin/python $(INSTALL_BUILDING) --group peers
 	touch $@
