@@ -4,7 +4,7 @@
 
 They pin each other and are published one by one, so an index or its mirror is often in that state. Run this with the
 newest pip. Each package lags in turn by one, two and five releases, and then each pair of them. It fails if pip gives
-up or searches for long. It takes several minutes, so CI leaves it out.
+up or searches for long. It takes ten minutes, so CI leaves it out.
 """
 
 import itertools
