@@ -52,11 +52,11 @@ class Curve:
         return self.joules_at(end) - self.joules_at(start)
 
     def peak_w(self, start: float, end: float) -> float:
-        first, stop = self._overlapping(start, end)
-        return max(self._watts[first:stop], default=0.0)
+        watts = self._watts_within(start, end)
+        return max(watts) if watts else 0.0
 
     def range_w(self, start: float, end: float) -> float:
-        watts = self._watts[slice(*self._overlapping(start, end))]
+        watts = self._watts_within(start, end)
         return max(watts) - min(watts) if watts else 0.0
 
     def deviation_w(self, start: float, end: float) -> float:
@@ -68,16 +68,20 @@ class Curve:
     def pieces(self, start: float, end: float) -> Iterator[Piece]:
         """Each stretch of constant power within a period."""
         times = self._times
-        for i in range(*self._overlapping(start, end)):
-            yield max(start, times[i]), min(end, times[i + 1]), self._watts[i]
+        first, watts = bisect_right(times, start) or 1, self._watts_within(start, end)
+        if not watts:
+            return iter(())
+        edges = times[first - 1 : first + len(watts)]
+        edges[0], edges[-1] = max(start, edges[0]), min(end, edges[-1])
+        return zip(edges, edges[1:], watts, strict=False)
 
     def forget(self, before: float) -> None:
         count = min(bisect_right(self._times, before), len(self._watts)) - 1
         if count > 0:
             del self._times[:count], self._joules[:count], self._watts[:count]
 
-    def _overlapping(self, start: float, end: float) -> tuple[int, int]:
-        return max(0, bisect_right(self._times, start) - 1), min(bisect_left(self._times, end), len(self._watts))
+    def _watts_within(self, start: float, end: float) -> list[float]:
+        return self._watts[(bisect_right(self._times, start) or 1) - 1 : bisect_left(self._times, end)]
 
 
 class Periods:
@@ -100,6 +104,6 @@ class Periods:
                 yield a, b
 
     def overlap_s(self, start: float, end: float) -> float:
-        if not self._periods:
+        if not self._periods or self._periods[-1][1] <= start:
             return 0.0
         return sum(min(b, end) - max(a, start) for a, b in self.touching(start, end))

@@ -31,15 +31,13 @@ class Errors:
     def __init__(self, counter_age_s: float) -> None:
         self._counter_age_s = counter_age_s
         self._stretches: list[_Stretch] = []
-
-    @property
-    def blur_s(self) -> float:
+        self.blur_s = _USUAL_BLUR_S
         """The least time that the sensor tells apart."""
-        return self._stretches[-1].doubt.blur_s if self._stretches else _USUAL_BLUR_S
 
     def add(self, start: float, end: float, doubt: Doubt, gain_deviation: float, correction: float) -> None:
         deviation = math.hypot(_GAIN_WEIGHT * gain_deviation, _CORRECTION_WEIGHT * (correction - 1))
         self._stretches.append(_Stretch(start, end, doubt, deviation))
+        self.blur_s = doubt.blur_s
 
     def forget(self, before: float) -> None:
         del self._stretches[: bisect_right(self._stretches, before, key=itemgetter(1))]
@@ -52,9 +50,9 @@ class Errors:
             if a >= end:
                 break
             a, b = max(a, start), min(b, end)
-            error = doubt.of(a, b, end - start)
-            fitted_s, variance = fitted_s + error.fitted_s, variance + error.variance
-            bias_j += math.hypot(error.bias_j, scale_deviation * joules * (b - a) / (end - start))
+            its_fitted_s, its_variance, its_bias_j = doubt.of(a, b, end - start)
+            fitted_s, variance = fitted_s + its_fitted_s, variance + its_variance
+            bias_j += math.hypot(its_bias_j, scale_deviation * joules * (b - a) / (end - start))
         return fitted_s, variance, bias_j
 
     def of_estimate(self, readings: Curve, seconds: float, unread_s: float, gain_deviation: float) -> float:
@@ -72,7 +70,8 @@ class Errors:
         edges = 0.0
         if tally.fitted_s < tally.known_s / 2:  # a change of power near an edge may belong on the other side of it
             reach_s, slip_s = 0.75 * self.blur_s, _EDGE_WEIGHT * min(self.blur_s, 1.5 * (end - start))
-            first, last = (slip_s * readings.range_w(edge - reach_s, edge + reach_s) for edge in (start, end))
+            first = slip_s * readings.range_w(start - reach_s, start + reach_s)
+            last = slip_s * readings.range_w(end - reach_s, end + reach_s)
             is_brief = self.blur_s < end - start < 3 * self.blur_s  # and so smeared the same way at both ends
             edges = first**2 + last**2 + 2 * first * last * is_brief
         # Steering keeps errors from adding up, at the price of the counter's staleness.

@@ -140,7 +140,7 @@ class Timeline:
             return Tally()
         joules = books.joules(start, end)
         known_s = end - start - self._unknown.overlap_s(start, end)
-        for a, b in self._lumped.touching(start, end):
+        for a, b in self._lumped.touching(start, end) if self._lumped.overlap_s(start, end) else ():
             if a < start or b > end:  # a lump cannot be divided
                 known_s -= min(b, end) - max(a, start)
         fitted_s, variance, bias_j = self._errors.of(start, end, joules)

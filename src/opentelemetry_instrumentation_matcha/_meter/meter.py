@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._energy import PATIENCE_S
+from .._energy import PATIENCE_S, Lessons
 from .._log import Contained, warn_once
 from .._tariff import Tariff
 from .boundaries import Boundaries
@@ -88,6 +88,7 @@ class Meter:
         self._outbox = Outbox(clock, has_room)
         self._carry_due = -math.inf
         self._intake = Intake(boundaries)
+        self._lessons: dict[str, Lessons] = {}  # by the model of GPU
 
     def start(self) -> None:
         if self.closed or not self._starting.acquire(blocking=False):
@@ -231,7 +232,7 @@ class Meter:
 
     def _update_books(self, selection: Selection, now: float) -> None:
         for sensor in selection.measured.difference(selection.host):
-            sensor.timeline.attribution.schedule = self._intake.schedule
+            sensor.timeline.attribution.join(self._intake.schedule, self._lessons.setdefault(sensor.identity.model, {}))
         for sensor in selection.sampled:
             sensor.take_readings()
             if self._held > MOST_PENDING / 4:  # better a rougher figure than none

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -122,49 +122,57 @@ class Window:
             start = began
         if (seconds := end - start) <= 0:
             return Measurement(start, end)
-        tallies = {s: self._tally(s, start, end, settled=estimate_until is None) for s in (*sensors, *selection.host)}
-        known = {sensor: tally for sensor, tally in tallies.items() if tally.known_s >= (1 - _MOST_UNKNOWN) * seconds}
-        gpus = {sensor: known[sensor] for sensor in sensors if sensor in known}
+        is_timed = self.start_lag.error_s is not None and end_lag.error_s is not None
+        lag_error_s = (self.start_lag.error_s or 0.0) + (end_lag.error_s or 0.0)
+        steps, is_settled, least_known_s = (
+            0 if self.elastic else self.count,
+            not estimate_until,
+            (1 - _MOST_UNKNOWN) * seconds,
+        )
+        gpus, sources, incomplete = [], set(), False
+        joules = peak_w = error_j = timing_j = fitted_j = 0.0
+        for sensor in sensors:
+            tally = self._tally(sensor, start, end, is_settled)
+            incomplete |= tally.known_s < seconds - _ROUNDING_S
+            if tally.known_s < least_known_s:
+                continue
+            gpus.append(GpuUse.of(sensor, tally))
+            sources.add(sensor.source_of(tally))
+            joules += tally.joules
+            peak_w += tally.peak_w
+            fitted_j += tally.joules * tally.fitted_s / tally.known_s
+            error_j += sensor.timeline.error_j(tally, start, end)
+            if is_timed:
+                timing_j += lag_error_s * tally.peak_w
+            else:
+                timing_j += step_times.host_clock_error_j(sensor.timeline, start, end, tally.joules, steps)
+        host = {s: t for s in selection.host if (t := self._tally(s, start, end, is_settled)).known_s >= least_known_s}
         # A sum that lacks a GPU would pass for a cheap step, so then only the other GPUs' own figures are given.
-        total_j = sum(tally.joules for tally in gpus.values()) if gpus and len(gpus) == len(sensors) else None
-        error_j = sum(sensor.timeline.error_j(tally, start, end) for sensor, tally in gpus.items())
-        if self.start_lag.error_s is None or end_lag.error_s is None:
-            steps = 0 if self.elastic else self.count
-            timing_j = sum(
-                step_times.host_clock_error_j(s.timeline, start, end, t.joules, steps) for s, t in gpus.items()
-            )
-        else:
-            timing_j = (self.start_lag.error_s + end_lag.error_s) * sum(tally.peak_w for tally in gpus.values())
+        total_j = joules if gpus and len(gpus) == len(sensors) else None
         return Measurement(
             start,
             end,
             energy_j=total_j,
             avg_power_w=total_j and total_j / seconds,
-            peak_power_w=total_j and max(total_j / seconds, sum(tally.peak_w for tally in gpus.values())),
-            gpus=tuple([GpuUse.of(sensor, tally) for sensor, tally in gpus.items()]),
-            source=weakest_source([sensor.source_of(tally) for sensor, tally in gpus.items()]),
-            incomplete=bool(gpus) and any(tallies[sensor].known_s < seconds - _ROUNDING_S for sensor in sensors),
+            peak_power_w=total_j and max(total_j / seconds, peak_w),
+            gpus=tuple(gpus),
+            source=weakest_source(sources),
+            incomplete=bool(gpus) and incomplete,
             shared=selection.is_shared(sensors) if gpus else None,
-            cpu_energy_j=host_energy_j("cpu", selection.host, known) if selection.host else None,
-            dram_energy_j=host_energy_j("dram", selection.host, known) if selection.host else None,
+            cpu_energy_j=host_energy_j("cpu", selection.host, host) if host else None,
+            dram_energy_j=host_energy_j("dram", selection.host, host) if host else None,
             error_j=total_j and math.hypot(error_j, timing_j),
-            attribution=attribution_of(gpus.values()),
+            attribution=None if not gpus else "fitted" if fitted_j > joules / 2 else "integrated",
         )
 
-    def _tally(self, sensor: Sensor, start: float, end: float, *, settled: bool) -> Tally:
-        tally = sensor.timeline.tally if settled else sensor.timeline.foresee
+    def _tally(self, sensor: Sensor, start: float, end: float, is_settled: bool) -> Tally:
+        tally = sensor.timeline.tally if is_settled else sensor.timeline.foresee
         account = self.accounts.get(sensor) if self.accounts else None
         if account is None or account.until <= start:
             return tally(start, end)
         if account.until > end:  # ended with a time long past
             return Tally()
         return account.tally.plus(tally(account.until, end))
-
-
-def attribution_of(tallies: Collection[Tally]) -> str | None:
-    """The method that gave most of the energy."""
-    fitted_j = sum(tally.joules * (2 * tally.fitted_s / tally.known_s - 1) for tally in tallies)
-    return None if not tallies else "fitted" if fitted_j > 0 else "integrated"
 
 
 def host_energy_j(kind: str, host: Iterable[Sensor], known: Mapping[Sensor, Tally]) -> float | None:

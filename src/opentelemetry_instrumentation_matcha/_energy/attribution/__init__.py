@@ -9,6 +9,7 @@ The level wanders, and carries whatever the names do not explain.
 """
 
 from .doubt import Doubt
+from .learner import Lessons
 from .redrawing import Attribution, Redrawn
 
-__all__ = ["Attribution", "Doubt", "Redrawn"]
+__all__ = ["Attribution", "Doubt", "Lessons", "Redrawn"]

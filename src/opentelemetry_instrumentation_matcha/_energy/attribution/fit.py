@@ -133,17 +133,17 @@ class Fit:
 
     def improved(self, rounds: int) -> Fit:
         # While the names are alike, a level that was tuned first would chase all that they have to explain.
-        fit = self._stepped() if len(set(self.watts)) == 1 else self
+        fit = self.stepped() if len(set(self.watts)) == 1 else self
         for _ in range(rounds):
             before = fit.cost
             fit.level = fit.level.tuned()
             vars(fit).pop("posterior", None)
-            fit = fit._stepped()
+            fit = fit.stepped()
             if before - fit.cost < 1:
                 break
         return fit
 
-    def _stepped(self) -> Fit:
+    def stepped(self) -> Fit:
         names, step = len(self.watts), [*self.posterior.step, 0.0, 0.0]
         widen, shift = step[names], step[names + 1]
         longest = min(1.0, 0.4 / max(abs(widen), abs(shift) / self.lens.width_s, 1e-9))

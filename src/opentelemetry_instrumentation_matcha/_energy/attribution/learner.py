@@ -6,6 +6,7 @@ import math
 import statistics
 from collections.abc import Hashable, Sequence
 from itertools import pairwise
+from typing import NamedTuple
 
 from ..schedule import Schedule, Segment
 from .fit import SPREAD, Fit, Problem
@@ -21,6 +22,8 @@ _ENOUGH_SEGMENTS, _MOST_SEGMENTS = 60, 4000
 _CALM_STRIDE = 6  # of the readings far from any edge, which say little of the names
 _SEARCH_INTERVALS_S = (0.75, 300.0)
 _MOST_RIVALS = 3
+_LESSON_LIFE_S = 1.5
+_ALIKE = 2.0  # the ratio of variances that chance gives two GPUs with the same load, on few readings
 _LEAST_SHOWN = 0.05  # of the contrast between names, in the readings
 _FEW_READINGS = 4
 _LEAST_LIKELY_POWER, _MOST_MISFIT = 0.1, 0.03  # of the mean reading
@@ -31,9 +34,21 @@ _LEAST_BLIND_DOUBT = SPREAD / 3  # only the spans' lengths speak then, and they 
 _ROUGH = 0.04  # steps are cut into parts only if readings stray this far from what their names predict
 
 
+class _Lesson(NamedTuple):
+    time: float
+    models: Sequence[Model]
+    search_due: float
+    search_interval_s: float
+
+
+Lessons = dict[str, _Lesson]
+"""The latest that any of a process's GPUs of one model has learnt. They mostly do the same work, and have one lens."""
+
+
 class Learner:
     def __init__(self) -> None:
-        self._whole, self._in_parts = _Rivals(), _Rivals()
+        self.shared: Lessons = {}
+        self._whole, self._in_parts = _Rivals("whole"), _Rivals("in parts")
         self._cut_steps: Model | None = None
         self._flat_noise = Noise()
         self.readings_used = 0
@@ -59,9 +74,9 @@ class Learner:
         level = self._flat(problem)
         evidence = -level.cost / 2 - (self.readings_used - 1) * math.log(statistics.fmean(sample.watts))
         if has_names:
-            fits = self._whole.fit(problem, now)
+            fits = self._whole.fit(problem, now, self.shared)
             if not has_steps and _is_misshapen(fits[0]) and (finer := naming.cutting(segments)).cut_names:
-                parts = self._in_parts.fit(_renamed(problem, finer, spans), now)
+                parts = self._in_parts.fit(_renamed(problem, finer, spans), now, self.shared)
                 fits = parts if _judged(parts, max(evidence, fits[0].evidence)).leftovers else fits
             model = _judged(fits, evidence)
             if model.leftovers:
@@ -96,13 +111,20 @@ class Learner:
 class _Rivals:
     """The lenses that are still in the running for one naming."""
 
-    def __init__(self) -> None:
+    def __init__(self, naming: str) -> None:
+        self._naming = naming
         self._models: list[Model] = []
         self._search_due = -math.inf
         self._search_interval_s = _SEARCH_INTERVALS_S[0]
 
-    def fit(self, problem: Problem, now: float) -> list[Fit]:
+    def fit(self, problem: Problem, now: float, shared: Lessons) -> list[Fit]:
         """The best first."""
+        lesson = shared.get(self._naming)
+        is_news = lesson and lesson.models is not self._models and now - lesson.time < _LESSON_LIFE_S
+        if lesson and is_news and (fits := _adapted(lesson.models, problem)):
+            self._search_due, self._search_interval_s = lesson.search_due, lesson.search_interval_s
+            self._models = [Model.of([fit]) for fit in fits]
+            return fits
         starts = self._models
         if now >= self._search_due:
             # The lens belongs to the sensor. Once many readings have shown it, it need hardly be sought again.
@@ -112,7 +134,18 @@ class _Rivals:
             starts = starts + _search(problem)
         fits = _distinct([_resume(start, problem).improved(4) for start in starts])
         self._models = [Model.of([fit]) for fit in fits]
+        shared[self._naming] = _Lesson(now, self._models, self._search_due, self._search_interval_s)
         return fits
+
+
+def _adapted(models: Sequence[Model], problem: Problem) -> list[Fit]:
+    """Another GPU's models, moved a step towards this one's readings. None if they explain those much worse."""
+    if set(models[0].names) != set(problem.layout.names):
+        return []
+    fits = [Fit(problem, model.power_of(problem.layout.names), model.lens, model.noise) for model in models]
+    if not 1 / _ALIKE < fits[0].variance / models[0].variance < _ALIKE:
+        return []
+    return _distinct([fit.stepped() for fit in fits])
 
 
 def _renamed(problem: Problem, naming: Naming, spans: Sequence[Segment]) -> Problem:

@@ -44,7 +44,9 @@ class Leftovers(NamedTuple):
         unrest = [
             (dot(share, squares) + 3) / (sum(share) + 3) for share in shares
         ]  # with three usual readings for a prior
-        edges = [edginess * (w / fit.mean_w) ** 2 for edginess, w in zip(fit.series.edginess, fit.predicted, strict=True)]
+        edges = [
+            edginess * (w / fit.mean_w) ** 2 for edginess, w in zip(fit.series.edginess, fit.predicted, strict=True)
+        ]
         at_edge = dot(edges, edges) / (sum(edges) or 1.0)  # weighted, so as to leave out the calm readings
         edge_s = fit.lens.width_s * math.sqrt(level.variance * level.noise.edge * at_edge)
         if not fit.problem.may_beat:

@@ -14,7 +14,7 @@ from ..schedule import Schedule, Segment
 from .doubt import Doubt
 from .fit import Fit, Problem
 from .layout import Lens
-from .learner import Learner
+from .learner import Learner, Lessons
 from .model import Model
 from .readings import Readings, Roughness
 
@@ -47,6 +47,10 @@ class Attribution:
         self._model = Model.ignorant([], [], self.readings.usual_lens(self.readings.spacing_s))
         self._learnt_at = -math.inf
         self._owed_j = 0.0  # the integral of the readings, less what has been drawn in its place
+
+    def join(self, schedule: Schedule, lessons: Lessons) -> None:
+        """Be one of the GPUs that a process's spans are measured on."""
+        self.schedule, self._learner.shared = schedule, lessons
 
     def hindsight_s(self, now: float) -> float:
         """How long a moment would like to wait to be drawn, so that the model knows what came after it."""
