@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 
 from support.bench import Bench
+from support.cuda import Cuda
 from support.jobs import Jobs
 from support.otlp import Receiver
 
@@ -56,6 +57,24 @@ def make_bench(tmp_path, _stand_in):
 @pytest.fixture
 def bench(make_bench):
     return make_bench()
+
+
+@pytest.fixture
+def make_cuda(monkeypatch):
+    """Any test of a stand-in CUDA fails if we made a context or spoilt a capture."""
+    made = []
+
+    def make(bench, **options):
+        made.append(Cuda(bench, monkeypatch, **options))
+        return made[-1]
+
+    yield make
+    assert [cuda.harm for cuda in made if cuda.harm] == []
+
+
+@pytest.fixture
+def cuda(bench, make_cuda):
+    return make_cuda(bench)
 
 
 @pytest.fixture

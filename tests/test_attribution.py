@@ -11,7 +11,7 @@ import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._energy import Activity, Schedule, Timeline
 from support.bench import ENERGY
 from support.loads import ERROR, FOUR, STALLS, Score, outcomes, overall, run_phases, scores
-from support.nvml import BOARDS, GPU_IS_LOST
+from support.nvml import BOARDS, GPU_IS_LOST, IDLE_W
 
 MILD = [("a", 0.06, 600), ("b", 0.03, 520)]
 SLOW = [("data", 0.3, 100), ("forward", 0.5, 550), ("backward", 1.0, 680), ("update", 0.03, 350)]
@@ -326,3 +326,33 @@ def test_the_schedule_is_bounded_whatever_the_job_does():
             schedule.advance(now)
     assert len(schedule.segments(-math.inf, math.inf)) <= 10_000
     assert len(schedule._open) + len(schedule._ended) <= 5256
+
+
+@pytest.mark.parametrize(("between_s", "starting_s"), [(0.002, 0.0015), (0.004, 0.005)])
+def test_the_error_covers_work_that_starts_a_little_after_its_span(bench, between_s, starting_s):
+    with bench.running():
+        for _ in range(400):
+            bench.work(between_s * bench.random.uniform(0.5, 1.5), IDLE_W)
+            with bench.tracer.start_as_current_span("step"):
+                bench.work(starting_s)
+                bench.work(bench.random.uniform(0.04, 0.14), bench.random.gauss(620, 20))
+    assert scores(bench)["step"].fitted > 0.5
+    assert scores(bench)["step"].covered > 0.92
+
+
+def test_each_gpu_has_its_own_powers_whether_or_not_it_is_like_the_others(make_bench):
+    bench = make_bench(*["buffered"] * 4)
+    powers = {"compute": (650, 620, 150, 600), "wait": (130, 140, 600, 250)}
+    with bench.running():
+        for _ in range(150):
+            with bench.tracer.start_as_current_span("step"):
+                for name, seconds, _ in STALLS:
+                    for gpu, watts in enumerate(powers[name]):
+                        bench.host.draw(watts * bench.random.gauss(1, 0.02), gpu)
+                    bench.span(name, seconds * bench.random.uniform(0.9, 1.1))
+    for gpu in range(4):
+        errors = [
+            span.attributes["matcha.gpu.energy_j"][gpu] / bench.host.true_j(span.start_time, span.end_time, gpu) - 1
+            for span in bench.spans("wait")
+        ]
+        assert sum(map(abs, errors)) / len(errors) < 0.03, gpu

@@ -182,3 +182,14 @@ def test_a_lost_gpu_gives_no_suffix(bench):
         log(1, "step 1 loss 2.5\n")
         bench.gpus[0].error = GPU_IS_LOST
         assert log(10, "step 2 loss 2.5\n") == "step 2 loss 2.5\n"
+
+
+def test_the_stated_error_covers_a_job_that_prints_before_its_gpu_has_done(bench):
+    lengths_s = [bench.random.uniform(0.04, 0.14) for _ in range(200)]
+    with wrapped(bench) as log:
+        for number, seconds in enumerate(lengths_s, 2):  # so each line comes when the step before it is done
+            log(seconds, f"step {number} loss 2.5\n", 600)
+    steps = [span.attributes for span in bench.spans("train.step")[:-1]]
+    misses_j = [abs(step["matcha.energy_j"] - 600 * lengths_s[step["matcha.step"] - 1]) for step in steps]
+    assert sum(miss_j > 10 for miss_j in misses_j) > 100
+    assert sum(miss_j > step["matcha.energy_error_j"] for miss_j, step in zip(misses_j, steps, strict=True)) <= 10

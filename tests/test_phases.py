@@ -72,7 +72,7 @@ def assert_phases_are_true(bench):
         assert mean_j == pytest.approx(seconds * watts, rel=0.05), name
 
 
-@pytest.mark.parametrize("clock", ["sync", "device"])
+@pytest.mark.parametrize("clock", ["auto", "sync", "device"])
 def test_each_step_has_four_children_with_their_own_energy(bench, warnings, clock):
     with bench.running(phases=True, clock=clock):
         Job(bench).train(60)
@@ -87,12 +87,26 @@ def test_each_step_has_four_children_with_their_own_energy(bench, warnings, cloc
     assert warnings() == []
 
 
-def test_they_are_off_by_default_and_refused_on_the_hosts_clock(bench, warnings):
+def test_they_need_no_other_setting_on_a_gpu_that_runs_behind(bench, cuda, warnings):
+    job = Job(bench)
+    job.work = lambda phase: cuda.launch(phase, *LOADS[phase])
     with bench.running(phases=True):
+        for _, batch in zip(range(60), job.loader, strict=False):
+            job.backward(batch)
+            job.update()
+            cuda.wait()
+    for name in FORWARD, BACKWARD, OPTIMIZER:
+        got = [span.attributes[ENERGY] for span in bench.spans(name)]
+        assert got[-40:] == pytest.approx(cuda.true_j(name)[-40:], rel=0.1), name
+    assert warnings() == []
+
+
+def test_they_are_refused_on_the_hosts_clock(bench, warnings):
+    with bench.running(phases=True, clock="host"):
         Job(bench).train(5)
     assert {span.name for span in bench.spans()} == {"train.step", "train.run"}
     (warning,) = warnings()
-    assert "CLOCK=sync" in warning
+    assert "CLOCK=host" in warning
 
 
 def test_data_is_found_without_a_loader_and_in_each_accumulated_pass(bench):

@@ -184,3 +184,18 @@ def test_phases_divide_each_of_its_steps_and_leave_evaluation_out(bench, trainer
     assert sum(span.attributes[ENERGY] for span in bench.spans("train.forward")) == near(12 * 240)
     assert sum(energy.values()) == near(sum(step.attributes[ENERGY] for step in bench.spans("train.step")[1:]))
     assert warnings() == []
+
+
+def test_each_step_gets_its_own_energy_on_a_gpu_that_runs_behind(bench, cuda, trainer):
+    def forward(input_ids, labels):
+        cuda.launch("step", 0.5, 600, spread=0.6)
+        return {"loss": made.model.weight.sum()}
+
+    with bench.running():
+        made = trainer(callback := matcha.callbacks.StepEnergyCallback(), max_steps=12, gradient_accumulation_steps=1)
+        made.model.forward = forward
+        made.data_collator = transformers.default_data_collator
+        made.model.weight.register_hook(lambda _: cuda.wait(leaving_s=0.7))
+        made.train()
+    assert [span.attributes[ENERGY] for span in bench.spans("train.step")[1:]] == near(cuda.true_j("step")[1:])
+    assert callback.last_step.energy_j == near(cuda.true_j("step")[-1])

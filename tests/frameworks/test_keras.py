@@ -1,6 +1,7 @@
 """The real Keras on its torch back end, on the manual clock. test_examples.py also runs it on JAX."""
 
 import csv
+import threading
 
 import pytest
 
@@ -85,3 +86,34 @@ def test_the_callback_reaches_the_history_and_a_logger_listed_before_it(bench, m
     rows = csv.DictReader((tmp_path / "log.csv").read_text().splitlines())
     assert [float(row["matcha/energy_step_j"]) for row in rows] == history["matcha/energy_step_j"]
     assert len(bench.steps()) == callback.result.total_steps == 20
+
+
+def test_each_step_gets_its_own_energy_when_it_is_reported_after_the_next_was_queued(bench, cuda):
+    class Loss:
+        """Keras reads it on a thread of its pool, where that waits for the GPU."""
+
+        def __init__(self):
+            self.is_overtaken = threading.Event()
+
+        def __float__(self):
+            assert self.is_overtaken.wait(60)
+            return 1.0
+
+    class Model(keras.Sequential):
+        def train_step(self, data):
+            cuda.wait(leaving_s=0.1)
+            cuda.launch("step", 0.5, 600, spread=0.6)
+            losses.append(Loss())
+            for loss in losses if len(losses) == len(DATA[0]) else losses[:-1]:
+                loss.is_overtaken.set()
+            return {"loss": losses[-1]}
+
+    losses, made = [], Model([keras.Input((2,)), keras.layers.Dense(1)])
+    made.compile("sgd", "mse")
+    with bench.running():
+        made.fit(*DATA, batch_size=1, verbose=0)
+    steps = bench.spans("train.step")[1:]
+    for step in steps:
+        last, count = step.attributes["matcha.step"], step.attributes["matcha.step_count"]
+        assert step.attributes[ENERGY] == pytest.approx(sum(cuda.true_j("step")[last - count : last]), rel=0.05)
+    assert steps[-1].attributes["matcha.step"] == 10

@@ -165,3 +165,15 @@ def test_phases_divide_each_of_its_steps_and_leave_validation_out(bench, module,
         {"train.data": 15 * 10, "train.forward": 15 * 80, "train.backward": 15 * 240}
     )
     assert warnings() == []
+
+
+def test_each_step_gets_its_own_energy_on_a_gpu_that_runs_behind(bench, cuda, module, fit):
+    class Behind(module):
+        def training_step(self, batch, index):
+            cuda.wait(leaving_s=0.1)
+            cuda.launch("step", 0.5, 600, spread=0.6)
+            return self.layer(batch).sum()
+
+    with bench.running():
+        fit(Behind(), max_epochs=1, limit_val_batches=0, enable_checkpointing=False)
+    assert [span.attributes[ENERGY] for span in bench.spans("train.step")[1:]] == near(cuda.true_j("step")[1:])

@@ -12,22 +12,21 @@ from opentelemetry_instrumentation_matcha._kernels.capture import output
 from support.bench import ENERGY
 from support.calls import assert_covers, kernel
 from support.capture import APPORTIONED, is_profiling
-from support.cuda import Cuda
+from support.cuda import Stream
 
 torch = pytest.importorskip("torch")
 pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("cupti")]
 
 
 @pytest.fixture
-def cuda(bench, monkeypatch):
-    class Stream:
-        def query(self):
-            cuda.calls.append("query")
-            cuda.sleep(0.01)
-            return cuda.kernels[-1][2] <= cuda.now
+def cuda(cuda, monkeypatch):
+    def query(stream):
+        cuda.calls.append("query")
+        cuda.sleep(0.01)
+        return stream.free_at <= cuda.now
 
-    cuda, profile = Cuda(bench, monkeypatch), torch.profiler.profile
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda device: Stream())
+    profile = torch.profiler.profile
+    monkeypatch.setattr(Stream, "query", query, raising=False)
     monkeypatch.setattr(torch.profiler, "profile", lambda activities=None: profile())
     return cuda
 
@@ -99,7 +98,7 @@ def test_a_graph_that_is_being_captured_is_not_spoilt(job, cuda):
         for _ in range(4):
             queue_step(job, cuda)
             optimizer.step()
-        cuda.is_capturing = True
+        cuda.is_capturing, cuda.calls = True, []
         with torch.profiler.profile():
             assert cuda.calls == []
         cuda.is_capturing = False

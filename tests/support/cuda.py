@@ -12,6 +12,7 @@ from collections import defaultdict, deque
 from .nvml import IDLE_W, uuid
 
 _GLOBAL, _RELAXED = 0, 2
+_INVALID_CONTEXT = 201
 
 
 class Stream:
@@ -32,19 +33,20 @@ class Cuda:
         self.calls = []
         self.harm = []
         self.events_made = 0
+        self.recorded_on = set()
         self.kernels = []  # (name, start, end)
         self.default_streams = [Stream(device) for device in range(bench.host.state.count)]
         self.stream = None  # the current one, if it is not the default
         self._edges = defaultdict(deque)
-        self._threads = defaultdict(lambda: types.SimpleNamespace(device=0, mode=_GLOBAL))
+        self._threads = defaultdict(lambda: types.SimpleNamespace(device=0, mode=_GLOBAL, has_context=False))
         bench.clock.watchers.append(self._draw)
         replacements = {
             "is_initialized": lambda: True,
-            "current_device": lambda: self._thread.device,
-            "set_device": lambda device: setattr(self._thread, "device", device),
+            "current_device": lambda: self.thread.device,
+            "set_device": lambda device: setattr(self.thread, "device", device),
             "device_count": lambda: len(self.default_streams),
             "get_device_properties": lambda device: types.SimpleNamespace(uuid=uuid(device).removeprefix("GPU-")),
-            "is_current_stream_capturing": lambda: self.is_capturing,
+            "is_current_stream_capturing": self._is_capturing,
             "current_stream": lambda device=None: self.stream or self.default_streams[device or 0],
             "default_stream": self.default_streams.__getitem__,
             "synchronize": self._synchronize,
@@ -84,7 +86,7 @@ class Cuda:
         return [joules_at(b, device) - joules_at(a, device) for kernel, a, b in self.kernels if kernel == name]
 
     @property
-    def _thread(self):
+    def thread(self):
         """A bench runs each task on the caller's thread, but CUDA would see a thread of its own."""
         task = next((task for task in self.bench.clock._tasks if task.is_current()), None)
         return self._threads[task or threading.get_ident()]
@@ -97,9 +99,10 @@ class Cuda:
 
     def _call(self, name, device, *, is_unsafe=False):
         self.calls.append(name)
+        self.thread.has_context = True
         if device not in self.contexts:
             self.harm.append(f"{name} created a context on device {device}")
-        if is_unsafe and self.captures and not (self._thread.mode == _RELAXED and self.obeys_capture_mode):
+        if is_unsafe and self.captures and not (self.thread.mode == _RELAXED and self.obeys_capture_mode):
             self.harm.append(f"{name} spoilt a capture")
             raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
 
@@ -107,8 +110,14 @@ class Cuda:
         self._call("synchronize", device, is_unsafe=True)
         self.wait()
 
+    def _is_capturing(self):
+        self.thread.has_context |= self.thread.device in self.contexts
+        return self.is_capturing
+
     def _exchange_mode(self, pointer):
-        self._thread.mode, pointer._obj.value = pointer._obj.value, self._thread.mode
+        if not self.thread.has_context:
+            return _INVALID_CONTEXT
+        self.thread.mode, pointer._obj.value = pointer._obj.value, self.thread.mode
         return 0
 
     def _event_class(cuda, drift):  # noqa: N805
@@ -120,13 +129,16 @@ class Cuda:
 
             def record(self, stream):
                 cuda._call("record", stream.device)
+                cuda.recorded_on.add(stream.device)
+                if stream.device != cuda.thread.device and cuda.thread.device not in cuda.contexts:
+                    cuda.thread.bound = stream.device  # PyTorch does not go back to a device that has no context
                 assert self.device in (None, stream.device), "Event device does not match recording stream's device"
                 if cuda.is_capturing:
                     cuda.harm.append("an event was captured")
                 self.device, self.done_at = stream.device, max(cuda.now, stream.free_at)
 
             def query(self):
-                cuda._call("query", cuda._thread.device, is_unsafe=True)
+                cuda._call("query", getattr(cuda.thread, "bound", cuda.thread.device), is_unsafe=True)
                 return self.done_at <= cuda.now
 
             def elapsed_time(self, later):

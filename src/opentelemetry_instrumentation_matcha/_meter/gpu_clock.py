@@ -113,13 +113,17 @@ class GpuClockBoundaries(Boundaries):
         self._clocks: dict[int, _DeviceClock] = {}
         self._followed: tuple[_DeviceClock, ...] = ()
         self._step_stream: Any = None
+        self._is_marking = False
+        self._marked_at = -math.inf
         self._was_followed = True
         self._pending: deque[_Mark] = deque()
         self._read: deque[_Placed] = deque(maxlen=_MOST_PLACED)
         # These belong to the task.
+        self._has_polled = False
         self._close_poll: tuple[_Mark, float] | None = None
         self._close_poll_due = -math.inf
-        # This belongs to the meter.
+        # These belong to the meter.
+        self._known_until = self._placed_until = -math.inf
         self._placed: list[_Placed] = []
 
     def mark(self, *, is_step: bool) -> float | None:
@@ -127,16 +131,21 @@ class GpuClockBoundaries(Boundaries):
             self._training_thread = threading.get_ident()
         if self._is_off or not (cuda := self._cuda or initialized_cuda()):
             return None
+        self._is_marking = True
         try:
             if not (self._followed or self._start(cuda)):
                 return None
-            now = self._now()
+            if (now := self._now()) <= self._marked_at:  # a coarse clock must not make two marks one
+                now = math.nextafter(self._marked_at, math.inf)
+            self._marked_at = now
             if (events := self._record(cuda, is_step)) or self._was_followed:  # one mark stands for a run of doubts
                 self._pending.append(_Mark(now, events))
             self._was_followed = bool(events)
         except Exception as error:  # noqa: BLE001
             self._fail(error)
             return None
+        finally:
+            self._is_marking = False
         return now
 
     def catch_up(self, timeout_s: float = 0.0, *, to_the_end: bool = False) -> None:
@@ -145,27 +154,30 @@ class GpuClockBoundaries(Boundaries):
                 self.mark(is_step=False)
             if self._pending and not self._is_off:
                 self._read_events()
-        asked_at = self._now()
+        asked_at = max(self._now(), self._marked_at)
         while self._task and not self._is_off and self._now() < asked_at + timeout_s and self._awaits(asked_at):
             self._task.wake()
             self._clock.sleep(_CLOSE_POLL_S)
 
     def update(self, give_up_until: float = -math.inf) -> float:
         super().update()
-        now, until = self._now(), math.inf
-        behind_at = max((clock.behind_at for clock in self._followed), default=-math.inf)
-        pending = self._pending.copy()  # first, so that no mark slips between the queues
+        now = self._now()
+        # In this order, so that no mark slips from one stage to the next unseen.
+        until = self._known_until if self._is_marking else math.nextafter(now, -math.inf)
+        pending = self._pending.copy()
         for placed in drain(self._read):
             self._place(*placed)
-        give_up_until = math.inf if self._is_off else max(give_up_until, now - _PATIENCE_S)
+        give_up_until = math.inf if self._is_off else max(give_up_until, now - _PATIENCE_S, self._placed_until)
+        behind_at = max((clock.behind_at for clock in self._followed), default=-math.inf)
         for host_time, _ in pending:
-            if host_time > give_up_until and not (self._placed and host_time <= self._placed[-1].host_time):
-                until = math.nextafter(host_time, -math.inf)
+            if host_time > give_up_until:
+                until = min(until, math.nextafter(host_time, -math.inf))
                 break
             self._place(host_time, behind_at, None)
+        self._known_until = max(until, give_up_until)
         old = bisect_right(self._placed, now - _HISTORY_S, key=itemgetter(1)) - 1
         del self._placed[: max(old, len(self._placed) - _MOST_PLACED, 0)]
-        return until
+        return self._known_until
 
     def lag(self, time: float) -> Lag:
         if not (placed := self._placed):
@@ -185,6 +197,7 @@ class GpuClockBoundaries(Boundaries):
 
     def _start(self, cuda: Any) -> bool:
         """Whether the job has a context yet. Recording an event on a device without one would create it."""
+        self._torch.look_at_thread(self._now())
         self._choose_devices(cuda)
         if self._followed and self._starting.acquire(blocking=False):
             self._cuda = cuda
@@ -215,11 +228,14 @@ class GpuClockBoundaries(Boundaries):
         return [(clock, clock.record(stream)) for clock, stream in events]
 
     def _poll(self) -> float | None:
+        is_first, self._has_polled = not self._has_polled, True
         try:
             if not self._close_poll:
                 self._choose_devices(self._cuda)
             if self._cuda.current_device() != (ordinal := self._followed[0].ordinal):
                 self._cuda.set_device(ordinal)  # this thread's, or CUDA would create a context for device 0
+            if is_first:  # a harmless call, in which the runtime makes that context current for the driver's calls
+                self._cuda.is_current_stream_capturing()
         except Exception as error:  # noqa: BLE001
             self._fail(error)
         behind, now = self._read_events(), self._now()
@@ -259,16 +275,14 @@ class GpuClockBoundaries(Boundaries):
 
     def _place(self, host_time: float, gpu_time: float, error_s: float | None) -> None:
         """Once only, since windows may already meet there."""
-        placed = self._placed
-        if not placed:
-            placed.append(_Placed(host_time, max(host_time, gpu_time), error_s))
-        elif host_time > placed[-1].host_time:
-            placed.append(_Placed(host_time, max(host_time, gpu_time, placed[-1].gpu_time), error_s))
+        if host_time > self._placed_until:
+            reached_at = self._placed[-1].gpu_time if self._placed else -math.inf
+            self._placed.append(_Placed(host_time, max(host_time, gpu_time, reached_at), error_s))
+            self._placed_until = host_time
 
     def _awaits(self, time: float) -> bool:
         """Whether a boundary up to a time is neither reached nor given up."""
-        given_up = self._placed[-1].host_time if self._placed else -math.inf
-        return any(given_up < mark.host_time <= time for mark in self._pending.copy())
+        return any(self._placed_until < mark.host_time <= time for mark in self._pending.copy())
 
     def _fail(self, error: Exception) -> None:
         self._pending.append(_Mark(self._now(), ()))

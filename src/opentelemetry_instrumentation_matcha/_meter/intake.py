@@ -20,7 +20,7 @@ class Intake:
         self.schedule = Schedule()
         self.step_times = StepTimes()
         self._boundaries = boundaries
-        self._known_until = -math.inf
+        self.known_until = -math.inf
         # Those whose start, or end, the GPU has yet to reach.
         self._unstarted: deque[weakref.ref[Window]] = deque(maxlen=_MOST_UNSTARTED)
         self._unended: deque[Window] = deque()
@@ -32,10 +32,14 @@ class Intake:
         if window.activity and window.activity.thread is not None:
             self._unstarted.append(weakref.ref(window))
 
-    def place(self, ended: Iterable[Window], now: float, give_up_until: float) -> list[Window]:
-        """Those, new or kept from before, that the GPU has finished, or had until `give_up_until` to."""
+    def update(self, give_up_until: float = -math.inf) -> None:
+        """Learn how far the GPU has got. It is not waited for at boundaries up to `give_up_until`."""
+        self.known_until = self._boundaries.update(give_up_until)
+
+    def place(self, ended: Iterable[Window], now: float) -> list[Window]:
+        """Those, new or kept from before, that the GPU has finished."""
         self._unended.extend(ended)
-        self._known_until, placed = self._boundaries.update(give_up_until), []
+        placed = []
         for window in drain(self._unended):
             if self._is_known(window, window.end):
                 self._place_whole(window)
@@ -65,7 +69,7 @@ class Intake:
         """For an estimate, which cannot wait: place a window's start if that is possible yet, and give its end's."""
         if window.timing is Timing.GIVEN:
             return NO_LAG
-        self._known_until = self._boundaries.update()
+        self.update()
         self.place_start(window)
         return self._lag(window, end) if self._is_known(window, end) else UNKNOWN_LAG
 
@@ -78,7 +82,7 @@ class Intake:
                 self.step_times.add(window.gpu_start, window.gpu_end, window.count)
 
     def _is_known(self, window: Window, time: float) -> bool:
-        return window.timing is not Timing.MARKED or time <= self._known_until
+        return window.timing is not Timing.MARKED or time <= self.known_until
 
     def _lag(self, window: Window, time: float) -> Lag:
         if window.timing is Timing.MARKED:

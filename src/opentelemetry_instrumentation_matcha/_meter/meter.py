@@ -90,6 +90,11 @@ class Meter:
         self._intake = Intake(boundaries)
         self._lessons: dict[str, Lessons] = {}  # by the model of GPU
 
+    @property
+    def known_until(self) -> float:
+        """For feeders: the host time up to which the GPU's lag is known."""
+        return self._intake.known_until
+
     def start(self) -> None:
         if self.closed or not self._starting.acquire(blocking=False):
             return
@@ -191,12 +196,14 @@ class Meter:
     def _settle(self) -> float | None:
         now = self.clock.now()
         flush = self._flushes[0] if self._flushes else None
-        for feed in self.feeders:
-            with _measuring:
-                feed(now, flush is not None)
         selection = self.roster.selection
         with self._books_lock:
-            self._take_windows(now, flush)
+            is_closing = self.closed or (flush and flush.closing)
+            self._intake.update(math.inf if is_closing else flush.asked_at if flush else -math.inf)
+            for feed in self.feeders:
+                with _measuring:
+                    feed(now, flush is not None)
+            self._take_windows(now)
             self._held = len(self._intake) + len(self._waiting) + len(self._outbox)
             with _settling:
                 self._update_books(selection or Selection(), now)
@@ -218,14 +225,12 @@ class Meter:
         overdue_in_s = self._waiting[0][0] + _MOST_AGE_S - now if self._waiting else math.inf
         return min(_TICK_S, max(overdue_in_s, _SHORTEST_TICK_S))
 
-    def _take_windows(self, now: float, flush: _Flush | None) -> None:
+    def _take_windows(self, now: float) -> None:
         for opened in drain(self._opened):
             self._unmeasured.append(opened)
             if window := opened():
                 self._intake.note_open(window)
-        is_closing = self.closed or (flush and flush.closing)
-        give_up_until = math.inf if is_closing else flush.asked_at if flush else -math.inf
-        for window in self._intake.place(drain(self._ended), now, give_up_until):
+        for window in self._intake.place(drain(self._ended), now):
             end = window.gpu_end
             due = end if end <= now + _TICK_S else -math.inf  # the future cannot be waited for
             heapq.heappush(self._waiting, (due, next(self._order), window))

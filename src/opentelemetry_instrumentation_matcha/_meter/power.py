@@ -13,7 +13,7 @@ Reading = tuple[float, float] | tuple[float, float, float]
 """The monotonic time and the watts; and for the exact mean of a period, when that began."""
 
 MOST_WATTS = 5000.0
-_DRAIN_S = 0.5
+_DRAIN_S = 0.8
 _SAMPLES_PER_DRAIN = 40  # the driver keeps about 120
 SPARSE_SPACING_S = 0.5
 _SPARSE_S = 3 * SPARSE_SPACING_S  # the buffer is no use while its last three samples take longer than this

@@ -15,7 +15,7 @@ from .sensor import Account, Sensor, weakest_source
 from .window import GpuUse, Measurement, host_energy_j
 
 # Readings arrive in batches. A running total that always trails by this much has a steady rate.
-_TRAIL_S = 0.6
+_TRAIL_S = 0.9
 _STATUS_LIFE_S = 15.0
 _START_UP_S = 5.0  # the driver may take this long to open before the run counts as incomplete
 _BUSY_UTILIZATION = 0.05

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -39,9 +40,9 @@ class Rounds:
         self._is_fresh = True
         self._round: set[int] = set()  # the optimizers whose next update begins a step
 
-    def boundaries(self, now: float, *, flushing: bool) -> Iterator[Boundary | Interruption]:
-        """The steps that have ended since the last call."""
-        for time, optimizer, context in self._entries():
+    def boundaries(self, now: float, *, flushing: bool, until: float = math.inf) -> Iterator[Boundary | Interruption]:
+        """The steps that have ended since the last call. Any that end after `until` are left for a later one."""
+        for time, optimizer, context in self._entries(until):
             if optimizer == INTERRUPTION:
                 yield from self._interrupt(time)
                 continue
@@ -59,7 +60,7 @@ class Rounds:
                 self.open = Boundary(self.open.number, time, context)
             if len(self._round) < _MOST_OPTIMIZERS:
                 self._round.add(optimizer)
-        if self.open and (flushing or now - self.open.time >= _QUIET_S):
+        if self.open and self.open.time <= until and (flushing or now - self.open.time >= _QUIET_S):
             last, self.open = self.open, None
             yield last
 
@@ -69,12 +70,14 @@ class Rounds:
         self.open, self.first_built_at, self._is_fresh = None, None, True
         yield Interruption(time)
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self, until: float) -> Iterator[Entry]:
         count, entries = self._log.count, self._log.entries
         if (missed := count - self._read - len(entries)) > 0:  # we were held up, and the log overflowed
             self._read += missed
             self._number += missed // max(1, len(self._round))
         for _ in range(len(entries)):
+            if self.open and self.open.time > until:
+                return
             self._read += 1
             if (entry := entries.popleft())[0] < self._progress.step_spans_since:
                 yield entry

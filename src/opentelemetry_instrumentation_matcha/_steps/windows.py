@@ -24,7 +24,7 @@ class StepWindows:
 
     def feed(self, now: float, flushing: bool) -> None:
         rounds = self._rounds
-        for boundary in rounds.boundaries(now, flushing=flushing):
+        for boundary in rounds.boundaries(now, flushing=flushing, until=self._meter.known_until):
             if isinstance(boundary, Interruption):
                 self._interrupt(boundary.time)
             else:
@@ -43,7 +43,9 @@ class StepWindows:
             steps.durations_s.append(seconds)
         steps.count += boundary.number - steps.last
         steps.last, steps.reached, steps.context = boundary
-        if steps.elastic or steps.reached - steps.start >= self._shortest_s:
+        lag = self._meter.boundaries.lag  # the host can queue long steps in a moment
+        gpu_s = steps.reached + lag(steps.reached).seconds - steps.start - lag(steps.start).seconds
+        if steps.elastic or gpu_s >= self._shortest_s:
             self._close(steps)
 
     def _begin_first(self) -> Steps:

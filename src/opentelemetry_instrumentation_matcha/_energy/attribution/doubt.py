@@ -23,7 +23,7 @@ _INTEGRATED_WEIGHTS, _FITTED_WEIGHTS = Roughness(white=0.9, walk=0.02), Roughnes
 _AVERAGED_WALK_WEIGHT = 0.1
 _SPARSE_WEIGHT, _SPARSE_BIAS_WEIGHT, _SPARSE_SHARED = 1.4, 2.5, 0.015
 _BRIEF_BLURS, _RARE_SHARE, _RARE_SPREAD = 5.0, 0.2, 0.03
-_EDGE_WEIGHT = 2.5  # the sensor sees only some edges, and the fit hides part of what it does see
+_EDGE_WEIGHT = 3.0  # the sensor sees only some edges, and the fit hides part of what it does see
 _SLIP_WEIGHT, _SHARED_SLIP = 1.0, 0.011
 
 

@@ -23,7 +23,7 @@ _CALM_STRIDE = 6  # of the readings far from any edge, which say little of the n
 _SEARCH_INTERVALS_S = (0.75, 300.0)
 _MOST_RIVALS = 3
 _LESSON_LIFE_S = 1.5
-_ALIKE = 2.0  # the ratio of variances that chance gives two GPUs with the same load, on few readings
+_ALIKE = 0.5  # how far chance can part the misfits of two GPUs with the same load
 _LEAST_SHOWN = 0.05  # of the contrast between names, in the readings
 _FEW_READINGS = 4
 _LEAST_LIKELY_POWER, _MOST_MISFIT = 0.1, 0.03  # of the mean reading
@@ -37,6 +37,7 @@ _ROUGH = 0.04  # steps are cut into parts only if readings stray this far from w
 class _Lesson(NamedTuple):
     time: float
     models: Sequence[Model]
+    misfit: float
     search_due: float
     search_interval_s: float
 
@@ -121,7 +122,7 @@ class _Rivals:
         """The best first."""
         lesson = shared.get(self._naming)
         is_news = lesson and lesson.models is not self._models and now - lesson.time < _LESSON_LIFE_S
-        if lesson and is_news and (fits := _adapted(lesson.models, problem)):
+        if lesson and is_news and (fits := _adapted(lesson, problem)):
             self._search_due, self._search_interval_s = lesson.search_due, lesson.search_interval_s
             self._models = [Model.of([fit]) for fit in fits]
             return fits
@@ -134,18 +135,24 @@ class _Rivals:
             starts = starts + _search(problem)
         fits = _distinct([_resume(start, problem).improved(4) for start in starts])
         self._models = [Model.of([fit]) for fit in fits]
-        shared[self._naming] = _Lesson(now, self._models, self._search_due, self._search_interval_s)
+        shared[self._naming] = _Lesson(now, self._models, _misfit(fits[0]), self._search_due, self._search_interval_s)
         return fits
 
 
-def _adapted(models: Sequence[Model], problem: Problem) -> list[Fit]:
-    """Another GPU's models, moved a step towards this one's readings. None if they explain those much worse."""
+def _adapted(lesson: _Lesson, problem: Problem) -> list[Fit]:
+    """Another GPU's models, moved a step towards this one's readings. Empty if those look different."""
+    models = lesson.models
     if set(models[0].names) != set(problem.layout.names):
         return []
     fits = [Fit(problem, model.power_of(problem.layout.names), model.lens, model.noise) for model in models]
-    if not 1 / _ALIKE < fits[0].variance / models[0].variance < _ALIKE:
+    if abs(_misfit(fits[0]) - lesson.misfit) > _ALIKE:
         return []
     return _distinct([fit.stepped() for fit in fits])
+
+
+def _misfit(fit: Fit) -> float:
+    """The log of the variance with which it predicts a reading."""
+    return fit.level.cost / len(fit.predicted)
 
 
 def _renamed(problem: Problem, naming: Naming, spans: Sequence[Segment]) -> Problem:

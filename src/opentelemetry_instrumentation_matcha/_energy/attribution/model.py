@@ -48,7 +48,7 @@ class Leftovers(NamedTuple):
             edginess * (w / fit.mean_w) ** 2 for edginess, w in zip(fit.series.edginess, fit.predicted, strict=True)
         ]
         at_edge = dot(edges, edges) / (sum(edges) or 1.0)  # weighted, so as to leave out the calm readings
-        edge_s = fit.lens.width_s * math.sqrt(level.variance * level.noise.edge * at_edge)
+        edge_s = min(fit.lens.width_s, fit.problem.spacing_s) * math.sqrt(level.variance * level.noise.edge * at_edge)
         if not fit.problem.may_beat:
             return cls(unrest, math.sqrt(max(0.0, shared)), 0.0, edge_s)
         # While one reading after another sees the same part of the cycle, the level hides a wrong shape.
