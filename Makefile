@@ -25,6 +25,8 @@ lint: $(READY)
 benchmark: $(READY) .venv-peers/.ready
 	$(BIN)/python benchmarks/accuracy.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/overhead.py --peers .venv-peers/bin/python
+	$(BIN)/python benchmarks/exit.py
+	$(BIN)/python benchmarks/queued.py
 	$(BIN)/python benchmarks/sensors.py
 	$(BIN)/python benchmarks/phases.py
 	$(BIN)/python benchmarks/per_call.py

@@ -5,6 +5,7 @@ The two take turns in one process, since a difference of microseconds is lost be
 
 import json
 import time
+import types
 from statistics import median
 
 import torch
@@ -22,6 +23,10 @@ class Idle(torch.optim.Optimizer):
         pass
 
 
+class IdleEvent(types.SimpleNamespace):
+    record = query = elapsed_time = lambda *arguments: 1
+
+
 optimizer = Idle([torch.zeros(1, requires_grad=True)], {})
 our_hooks = dict(hooks)
 bare = TracerProvider()
@@ -35,6 +40,21 @@ def automatic(with_matcha):
     began = time.perf_counter_ns()
     optimizer.step()
     return time.perf_counter_ns() - began
+
+
+def with_events(with_matcha):
+    """Our share of following the GPU's clock. CUDA's own calls are replaced by ones that do nothing."""
+    if not torch.cuda.is_initialized():
+        vars(torch.cuda).update(
+            is_initialized=lambda: True,
+            device_count=lambda: 1,
+            current_device=lambda: 0,
+            current_stream=lambda device: None,
+            is_current_stream_capturing=lambda: False,
+            Event=IdleEvent,
+        )
+        torch._C._cuda_hasPrimaryContext = lambda device: True
+    return automatic(with_matcha)
 
 
 def manual(with_matcha):
@@ -54,8 +74,5 @@ def compare(mark, work_s, count):
 
 
 assert our_hooks, "run this under opentelemetry-instrument"
-print(
-    json.dumps(
-        [compare(mark, *load) for mark in (automatic, manual) for load in ((0, 1000), (0.001, 2000), (0.05, 150))]
-    )
-)
+LOADS = (0, 1000), (0.001, 2000), (0.05, 150)
+print(json.dumps([compare(mark, *load) for mark in (automatic, manual, with_events) for load in LOADS]))

@@ -19,7 +19,7 @@ def has_gpu():
 
 pytestmark = [pytest.mark.gpu, pytest.mark.torch, pytest.mark.skipif(not has_gpu(), reason="there is no NVIDIA GPU")]
 
-CLOCKS = [{}, *({"OTEL_PYTHON_MATCHA_CLOCK": name, "OTEL_PYTHON_MATCHA_PHASES": "true"} for name in ("sync", "device"))]
+CLOCKS = [{}, *({"OTEL_PYTHON_MATCHA_CLOCK": name, "OTEL_PYTHON_MATCHA_PHASES": "true"} for name in ("sync", "auto"))]
 
 TRAIN = """
     import json, time, pynvml, torch
@@ -121,7 +121,7 @@ AHEAD = """
 """
 
 
-@pytest.mark.parametrize("clock", ["sync", "device"])
+@pytest.mark.parametrize("clock", ["sync", "auto"])
 def test_work_is_billed_to_the_span_that_launched_it(jobs, clock):
     job = jobs.instrumented(AHEAD, OTEL_PYTHON_MATCHA_CLOCK=clock)
     launches, waits = jobs.got.spans("launch")[-50:], jobs.got.spans("wait")[-50:]
@@ -132,7 +132,7 @@ def test_work_is_billed_to_the_span_that_launched_it(jobs, clock):
     assert busy_w > 1.3 * idle_w
 
 
-@pytest.mark.parametrize("clock", ["sync", "device"])
+@pytest.mark.parametrize("clock", ["sync", "auto"])
 def test_each_real_step_is_divided_into_its_phases(jobs, clock):
     job = jobs.instrumented(TRAIN, OTEL_PYTHON_MATCHA_CLOCK=clock, OTEL_PYTHON_MATCHA_PHASES="true")
     energy = {p.attributes["matcha.phase"]: p.value for p in jobs.got.last_points("matcha.train.phase.energy")}
@@ -140,3 +140,71 @@ def test_each_real_step_is_divided_into_its_phases(jobs, clock):
     assert 1.3 < energy["train.backward"] / energy["train.forward"] < 2.5  # 7 matrix products against 4
     steps_j = sum(step.attributes[ENERGY] for step in jobs.got.spans("train.step")[1:])
     assert sum(energy.values()) == pytest.approx(steps_j, rel=0.02)
+
+
+UNEQUAL = """
+    import json, random, torch
+
+    matrix = torch.randn(8192, 8192, device="cuda").half()
+    optimizer, ends = torch.optim.SGD([torch.nn.Parameter(matrix[0].float())]), []
+    for step in range(80):
+        for _ in range(random.randint(20, 80)):
+            product = matrix @ matrix
+        optimizer.step()
+        ends.append(torch.cuda.Event(enable_timing=True))
+        ends[-1].record()
+        if step < 40 or step % 20 == 19:
+            product[0, 0].item()
+    print(json.dumps([a.elapsed_time(b) / 1e3 for a, b in zip(ends, ends[1:])]))
+"""
+
+
+@pytest.mark.parametrize("settings", [{}, {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}])
+def test_by_default_each_step_lasts_as_long_as_its_work_on_the_gpu(jobs, settings):
+    job = jobs.instrumented(UNEQUAL, **settings)
+    lengths_s = [(step.end_time - step.start_time) / 1e9 for step in jobs.got.spans("train.step")[1:]]
+    assert "matcha" not in job.stderr
+    assert lengths_s == pytest.approx(json.loads(job.stdout), abs=0.003)
+
+
+@pytest.mark.parametrize("is_seen", [True, False])
+def test_a_capture_is_unharmed_while_our_events_are_pending(jobs, is_seen):
+    """Another library would not go through PyTorch's Python methods."""
+    source = f"""
+        import threading, time, torch
+
+        count, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+        optimizer = torch.optim.SGD([torch.nn.Parameter(count.add(1))])
+        methods = torch.cuda.CUDAGraph if {is_seen} else torch._C._CUDAGraph
+
+        def capture():
+            with torch.cuda.stream(torch.cuda.Stream()):
+                methods.capture_begin(graph, pool=None, capture_error_mode="global")
+                count.add_(1)
+                time.sleep(2)
+                methods.capture_end(graph)
+
+        count.add_(0)
+        optimizer.step()
+        (thread := threading.Thread(target=capture)).start()
+        while thread.is_alive():
+            optimizer.step()
+            time.sleep(0.05)
+        graph.replay()
+        print(count.item())
+    """
+    job = jobs.instrumented(source)
+    assert (job.stdout, "matcha" in job.stderr) == ("1.0\n", False)
+
+
+def test_a_child_forked_while_our_events_are_pending_exits_as_it_would(jobs):
+    source = """
+        import os, sys, torch
+
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1, device="cuda"))])
+        for _ in range(5):
+            torch.cuda._sleep(10**8)
+            optimizer.step()
+        sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if (child := os.fork()) else 7)
+    """
+    assert "matcha" not in jobs.instrumented(source, status=7).stderr

@@ -38,7 +38,7 @@ OTEL_PYTHON_MATCHA_SPAN_RANKS = "OTEL_PYTHON_MATCHA_SPAN_RANKS"
 """The ranks that emit automatic step spans: ``0``, ``0-3,8``. Default: ``all``."""
 
 OTEL_PYTHON_MATCHA_CLOCK = "OTEL_PYTHON_MATCHA_CLOCK"
-"""What times spans: ``host`` (the default), ``sync`` (wait for the GPU each time) or ``device`` (CUDA events)."""
+"""What times spans. Default: ``auto``, the GPU's clock where PyTorch has one. Or ``device``, ``host`` or ``sync``."""
 
 OTEL_PYTHON_MATCHA_PHASES = "OTEL_PYTHON_MATCHA_PHASES"
 """Whether PyTorch's steps get child spans for their phases. Needs a clock other than ``host``. Default: ``false``."""
