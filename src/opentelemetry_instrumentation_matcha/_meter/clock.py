@@ -43,7 +43,7 @@ class Clock(Protocol):
     def sleep(self, seconds: float, /) -> None: ...
 
     def repeat(self, name: str, work: Work) -> Task:
-        """Start a task. Raises RuntimeError if the process can start no more threads."""
+        """Start a task. If no thread can be started, it shares the calling task's, or else raises RuntimeError."""
 
 
 class SystemClock:
@@ -54,48 +54,72 @@ class SystemClock:
     sleep = staticmethod(time.sleep)
 
     def repeat(self, name: str, work: Work) -> Task:
-        return _Thread(name, work)
+        return _Task(name, work)
 
 
-class _Thread:
-    """A daemon, so that a call which never returns cannot hold up the exit."""
-
+class _Task:
     def __init__(self, name: str, work: Work) -> None:
-        self.busy = threading.Lock()
-        self.busy_since = time.monotonic()
-        self._work = work
-        self._stopped = False
-        # Released to wake the thread. It is cheaper than an Event, and safe in a signal handler.
-        self._alarm = threading.Lock()
-        self._alarm.acquire()
-        self._thread = threading.Thread(target=self._run, name=f"matcha-{name}", daemon=True)
-        self._thread.start()
+        self.name, self.work = f"matcha-{name}", work
+        self.due = 0.0
+        self.is_woken = self.is_over = False
+        self._thread = _Thread(self)
+        try:
+            self._thread.start()
+        except RuntimeError:
+            # Python 3.12 starts no thread once the exit has begun, which in a brief job is before the GPUs are found.
+            if not isinstance(caller := threading.current_thread(), _Thread):
+                raise
+            self._thread = caller
+            caller.tasks.append(self)
 
     def wake(self) -> None:
+        self.is_woken = True
         with contextlib.suppress(RuntimeError):  # already ringing
-            self._alarm.release()
+            self._thread.alarm.release()
 
     def stop(self) -> None:
-        self._stopped = True
+        self.is_over = True
         self.wake()
 
     def is_current(self) -> bool:
         return threading.current_thread() is self._thread
 
-    def _run(self) -> None:
+
+class _Thread(threading.Thread):
+    """A daemon, so that a call which never returns cannot hold up the exit."""
+
+    def __init__(self, task: _Task) -> None:
+        super().__init__(name=task.name, daemon=True)
+        self.tasks = [task]
+        """Its own, and those that it started and that could get no thread."""
+        self.busy = threading.Lock()
+        self.busy_since = time.monotonic()
+        # Released to wake the thread. It is cheaper than an Event, and safe in a signal handler.
+        self.alarm = threading.Lock()
+        self.alarm.acquire()
+
+    def run(self) -> None:
         _running.add(self)
-        while not self._stopped and (delay := self._pass()) is not None:
-            self._alarm.acquire(timeout=max(delay, 0.0))
+        while self.tasks:
+            self.alarm.acquire(timeout=max(min(task.due for task in self.tasks) - time.monotonic(), 0.0))
+            for task in self.tasks:
+                if not task.is_over and (task.is_woken or task.due <= time.monotonic()):
+                    self._pass(task)
+            self.tasks = [task for task in self.tasks if not task.is_over]
         _running.discard(self)
 
-    def _pass(self) -> float | None:
-        self.busy_since = time.monotonic()
+    def _pass(self, task: _Task) -> None:
+        task.is_woken, self.busy_since = False, time.monotonic()
         with self.busy:
             try:
-                return self._work()
+                delay = task.work()
             except Exception as error:  # noqa: BLE001
-                report_bug(f"running {self._thread.name}", error)
-                return 1.0
+                report_bug(f"running {task.name}", error)
+                delay = 1.0
+        if delay is None:
+            task.is_over = True
+        else:
+            task.due = time.monotonic() + delay
 
 
 _running: set[_Thread] = set()
@@ -106,16 +130,16 @@ def _pause_for_fork() -> None:
     """Let passes end first: a child inherits every lock that the driver or the SDK holds, with no thread to free it."""
     deadline = time.monotonic() + _FORK_WAIT_S
     paused = _forking.paused = []
-    for task in _running.copy():
+    for thread in _running.copy():
         now = time.monotonic()
-        wait_s = max(0.0, min(deadline, task.busy_since + 2 * _FORK_WAIT_S) - now)  # none for a call that has hung
-        if not task.is_current() and task.busy.acquire(timeout=wait_s):
-            paused.append(task)
+        wait_s = max(0.0, min(deadline, thread.busy_since + 2 * _FORK_WAIT_S) - now)  # none for a call that has hung
+        if thread is not threading.current_thread() and thread.busy.acquire(timeout=wait_s):
+            paused.append(thread)
 
 
 def _resume_after_fork() -> None:
-    for task in vars(_forking).pop("paused", ()):
-        task.busy.release()
+    for thread in vars(_forking).pop("paused", ()):
+        thread.busy.release()
 
 
 if hasattr(os, "register_at_fork"):
