@@ -27,7 +27,7 @@ from opentelemetry import trace
 from opentelemetry.instrumentation.distro import BaseDistro
 from opentelemetry.sdk._configuration import _OTelSDKConfigurator
 from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace import SpanProcessor, TracerProvider
 
 class Distro(BaseDistro):
     def _configure(self, **kwargs):
@@ -36,6 +36,9 @@ class Distro(BaseDistro):
 class Whole(BaseDistro):
     def _configure(self, **kwargs):
         trace.set_tracer_provider(TracerProvider(resource=Resource({"vendor": True})))
+
+def hook():
+    trace.get_tracer_provider().add_span_processor(SpanProcessor())
 
 class Configurator(_OTelSDKConfigurator):
     def _configure(self, **kwargs):
@@ -98,6 +101,12 @@ def test_a_vendor_wins_in_silence_and_we_supply_what_it_lacks(
     assert "matcha.energy_j" in jobs.got.spans("work")[0].attributes
 
 
+def test_another_packages_hook_finds_the_sdk_set_up(jobs):
+    install_vendor(jobs, "[opentelemetry_pre_instrument]\nacme = acme:hook\n", is_found_first=True)
+    launch(jobs)
+    assert jobs.got.spans("work")
+
+
 def test_a_distro_that_sets_up_the_sdk_itself_is_left_alone(jobs):
     install_vendor(jobs, DISTRO.replace(":Distro", ":Whole"))
     assert launch(jobs)[0] == {"vendor": True}
@@ -121,17 +130,18 @@ def test_a_configurator_that_is_not_installed_is_not_replaced(jobs):
 
 
 ECHO = "import os, sys; print(sys.argv[1:], os.environ.get('OTEL_PYTHON_MATCHA_RUN_ID'))"
+NO_EXPORTERS = {f"OTEL_{signal}_EXPORTER": "none" for signal in ("TRACES", "METRICS", "LOGS")}
 
 
 def test_the_first_example_of_the_readme_passes_a_script_its_flags(jobs):
     example = re.search(r"^opentelemetry-instrument .*", (ROOT / "README.md").read_text(), re.MULTILINE)[0]
     (jobs.folder / "train.py").write_text(ECHO)
-    job = jobs.run(*shlex.split(example, comments=True), PATH=str(BIN))
+    job = jobs.run(*shlex.split(example, comments=True), PATH=str(BIN), **NO_EXPORTERS)
     assert job.stdout == "['--bs', '8'] None\n"
 
 
 @pytest.mark.parametrize("before", ["--matcha_run_id a", "--service_name=x --matcha_run=a", "--matcha_run_id a --"])
 def test_flags_before_the_command_are_the_launchers_and_those_after_it_the_jobs(jobs, before):
     after = ["--match", "x", "--log=1", "--matcha_run_id", "b", "--", "-h"]
-    job = jobs.run(INSTRUMENT, *before.split(), sys.executable, "-c", ECHO, *after)
+    job = jobs.run(INSTRUMENT, *before.split(), sys.executable, "-c", ECHO, *after, **NO_EXPORTERS)
     assert job.stdout == f"{after} a\n"

@@ -6,6 +6,7 @@ only one of the two has a new release. Its names, ``distro`` and ``configurator`
 
 from __future__ import annotations
 
+import functools
 import os
 
 from opentelemetry import trace
@@ -26,6 +27,7 @@ class _Distro(BaseDistro):
     def _configure(self, **kwargs: object) -> None:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
+        configure_sdk()  # now, because other packages' hooks may come before ours and expect an SDK
 
 
 def distro() -> BaseDistro | None:
@@ -33,8 +35,9 @@ def distro() -> BaseDistro | None:
     return None if _others("distro") else _Distro()  # type: ignore[no-untyped-call]
 
 
+@functools.cache
 def configure_sdk() -> None:
-    """Runs between the configurators and the instrumentors. As a configurator it would race others, with a warning."""
+    """Also a hook, for when the distro is not ours. As a configurator it would race others, with a warning."""
     if _others("configurator") or (_others("distro") and _has_provider()):
         return
     if (wanted := os.environ.get("OTEL_PYTHON_CONFIGURATOR", "configurator")) != "configurator":
