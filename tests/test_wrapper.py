@@ -124,6 +124,13 @@ def test_a_bad_flag_stops_it_before_the_job(jobs, arguments, status, message):
     assert not (jobs.folder / "ran").exists()
 
 
+@pytest.mark.parametrize("before", ["run", "wrap --js --out run.jsonl --lab=a=b", "run --output=run.jsonl --json --"])
+def test_the_jobs_flags_may_look_like_ours_and_ours_may_be_shortened(jobs, before):
+    done = jobs.run(MATCHA, *before.split(), "echo", "--o", "x", "--otl", "--=")
+    assert done.stdout.splitlines()[0] == "--o x --otl --="
+    assert bool(jobs.records()) == ("run.jsonl" in before)
+
+
 def test_the_module_is_the_command_and_the_jobs_flags_are_its_own(jobs):
     done = jobs.run(sys.executable, "-m", "opentelemetry_instrumentation_matcha", "run", "echo", "--json", "--", "-h")
     assert (done.stdout.splitlines()[0], done.stderr) == ("--json -- -h", "")

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
+from .._arguments import with_command_apart
 from .._version import __version__
 from .messages import CommandError, say
 
@@ -38,6 +39,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             module = load(f"{__name__}.{name}")
             module.add_arguments(command)
             command.set_defaults(run=module.run, usage_error=command.error)
+            if name in ("run", "wrap"):
+                switches = [flag for action in command._actions if action.nargs == 0 for flag in action.option_strings]
+                argv = with_command_apart(argv, switches)
     arguments = parser.parse_args(argv)
     if "run" not in arguments:
         parser.print_help()
