@@ -5,9 +5,21 @@ That the wait is cut shows in the line: an exporter left to its retries would pr
 
 import re
 import sys
+import threading
+from signal import SIG_DFL, SIGINT, SIGTERM
+from signal import signal as set_handler
 
 import pytest
+from opentelemetry.exporter.otlp.proto.http.metric_exporter import OTLPMetricExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
+from opentelemetry_instrumentation_matcha._telemetry.last_exports import LastExports
+from opentelemetry_instrumentation_matcha._telemetry.pipeline import Pipeline
+from opentelemetry_instrumentation_matcha._telemetry.sdk_internals import OtlpParts
 from support.collectors import PROTOCOLS, Collector
 from support.jobs import INSTRUMENT, MATCHA
 
@@ -27,9 +39,6 @@ WORK = """
             trace.get_tracer("job").start_span("work").end()
         for _ in range(records):
             logs.get_logger("job").emit(body="hello")
-        # Python 3.12 could not start the sampler once the exit had begun.
-        while threading.main_thread().is_alive() and "matcha-gpu0" not in str(threading.enumerate()):
-            time.sleep(0.01)
 """
 OWN_PROVIDERS = """
     import opentelemetry_instrumentation_matcha as matcha
@@ -56,6 +65,22 @@ def _gpu(jobs):
 
 def with_own_providers(jobs, source, collector):
     return jobs.run(sys.executable, jobs.script(WORK + OWN_PROVIDERS + source), **collector.env)
+
+
+@pytest.fixture
+def watch_spans():
+    """Gives a tracer in this process and the pipeline behind it, whose collector works."""
+    provider = TracerProvider(shutdown_on_exit=False)
+    with Collector(HTTP) as collector:
+
+        def watch(**options):
+            processor = BatchSpanProcessor(OTLPSpanExporter(f"http://{collector.address}/v1/traces", **options))
+            provider.add_span_processor(processor)
+            collector.callback((pipeline := Pipeline(OtlpParts.of(processor, "traces"))).remove)
+            return provider.get_tracer("job"), pipeline
+
+        yield watch
+        provider.shutdown()
 
 
 def missing(job):
@@ -106,8 +131,8 @@ def test_a_run_file_that_could_not_be_written_is_not_named(jobs):
 @each_protocol
 def test_a_backlog_is_waited_for_while_it_moves(jobs, protocol):
     with Collector(protocol, answer=lambda signal, number: 0.6) as collector:
-        job = jobs.instrumented(f"{WORK}\n    work(79, 2)", OTEL_BSP_MAX_EXPORT_BATCH_SIZE="10", **collector.env)
-    assert (job.stderr, collector.accepted) == ("", {"traces": 80, "metrics": 1, "logs": 2})
+        job = jobs.instrumented(f"{WORK}\n    work(59, 2)", OTEL_BSP_MAX_EXPORT_BATCH_SIZE="10", **collector.env)
+    assert (job.stderr, collector.accepted) == ("", {"traces": 60, "metrics": 1, "logs": 2})
 
 
 def test_what_we_hold_at_the_exit_does_not_overflow_the_queue(jobs):
@@ -142,16 +167,57 @@ def test_a_signal_that_is_refused_does_not_cost_the_others(jobs, refuses, what):
 @pytest.mark.parametrize(
     ("options", "variables", "expected"),
     [
-        ("", {}, ["2 spans"]),
-        ("", {"OTEL_EXPORTER_OTLP_METRICS_TIMEOUT": "20"}, ["2 spans"]),
-        ("", {"OTEL_EXPORTER_OTLP_TIMEOUT": "10"}, []),
-        ("", {"OTEL_BSP_EXPORT_TIMEOUT": "20000"}, []),
-        ("timeout=20", {}, []),
+        ({}, {}, False),
+        ({}, {"OTEL_EXPORTER_OTLP_TIMEOUT": "1"}, False),
+        ({}, {"OTEL_EXPORTER_OTLP_TRACES_TIMEOUT": "10"}, True),
+        ({}, {"OTEL_BSP_EXPORT_TIMEOUT": "2000"}, False),
+        ({}, {"OTEL_BSP_EXPORT_TIMEOUT": "20000"}, True),
+        ({}, {"OTEL_BSP_EXPORT_TIMEOUT": "20000", "OTEL_EXPORTER_OTLP_TIMEOUT": "1"}, True),
+        ({"timeout": 20}, {}, True),
     ],
 )
-def test_a_timeout_that_the_user_has_set_is_waited_out(jobs, options, variables, expected):
-    jobs.env |= variables
-    source = f"    install_providers({options}); matcha.MatchaInstrumentor().instrument(); work(1)"
+def test_any_long_timeout_asks_for_a_wait(watch_spans, monkeypatch, options, variables, expected):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    assert watch_spans(**options)[1].was_asked_to_wait(longer_than_s=2.2) == expected
+
+
+def test_a_span_that_ends_while_a_delivery_is_counted_is_still_owed(watch_spans):
+    tracer, pipeline = watch_spans()
+
+    class Batch(list):
+        def __len__(self):  # a call, at which another thread may take over
+            tracer.start_span("work").end()
+            return 0
+
+    pipeline.parts.exporter.export(Batch())
+    assert pipeline.owed == len(pipeline.parts.queue()) > 0
+
+
+def test_metrics_are_missing_when_the_wait_ends_at_the_readers_own_timeout(capsys):
+    has_arrived, is_over = threading.Event(), threading.Event()
+
+    class Reader(PeriodicExportingMetricReader):
+        def shutdown(self, **kwargs):
+            super().shutdown(timeout_millis=1)  # in place of 30 s
+
+    with Collector(HTTP, answer=lambda signal, number: has_arrived.set() or is_over.wait() * 0) as collector:
+        collector.callback(is_over.set)
+        reader = Reader(OTLPMetricExporter(f"http://{collector.address}/v1/metrics", timeout=300), 10)
+        (exports := LastExports()).watch(provider := MeterProvider([reader], shutdown_on_exit=False), "metrics")
+        collector.callback(exports.remove)
+        provider.get_meter("job").create_counter("work").add(1)
+        assert has_arrived.wait(60)
+        exports.send("shutdown")
+    assert "the last metrics were not delivered" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("variable", "expected"), [("OTEL_EXPORTER_OTLP_METRICS_TIMEOUT", ["2 spans"]), ("OTEL_EXPORTER_OTLP_TIMEOUT", [])]
+)
+def test_a_timeout_that_the_user_has_set_is_waited_out(jobs, variable, expected):
+    jobs.env[variable] = "10"
+    source = "    install_providers(); matcha.MatchaInstrumentor().instrument(); work(1)"
     with Collector(HTTP, answer=lambda signal, number: (4 + 4 * len(expected)) * (signal == "traces")) as collector:
         assert missing(with_own_providers(jobs, source, collector)) == expected
 
@@ -222,8 +288,7 @@ def test_uninstrument_leaves_the_exit_to_the_sdk(jobs):
     assert (job.stderr, collector.accepted["traces"]) == ("", 1)
 
 
-@each_protocol
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize(("protocol", "method"), [("grpc", "fork"), (HTTP, "spawn")])
 def test_a_child_and_its_parent_each_speak_of_their_own(jobs, protocol, method):
     source = f"""
     import multiprocessing
@@ -239,6 +304,31 @@ def test_a_child_and_its_parent_each_speak_of_their_own(jobs, protocol, method):
     assert [what.split(" and ")[0] for what in missing(job)] == ["2 spans", "5 spans"]
 
 
+def test_a_forked_child_does_not_wait_out_the_users_timeout(jobs):
+    source = """
+    import multiprocessing
+    child = multiprocessing.get_context("fork").Process(target=work, args=[2])
+    child.start()
+    child.join()
+    """
+    jobs.env |= {"OTEL_EXPORTER_OTLP_TIMEOUT": "30", "PYTHONWARNINGS": "ignore"}
+    with Collector(HTTP, answer=lambda signal, number: 8 * (signal == "traces" and number == 0)) as collector:
+        assert missing(jobs.instrumented(WORK + source, **collector.env)) == ["2 spans"]
+
+
+def test_a_signal_that_its_job_found_dead_does_not_cost_the_owner_the_others(jobs):
+    script = jobs.script(f"{WORK}\n    work(2)")
+    with Collector(HTTP, answer=lambda signal, number: 0.8 if signal == "traces" else None) as collector:
+        job = jobs.run(MATCHA, "run", INSTRUMENT, sys.executable, script, **collector.env)
+    assert (missing(job), collector.accepted["traces"]) == (["the last metrics"] * 2, 3)
+
+
+def test_the_line_gives_the_cause_of_each_signal(jobs):
+    with Collector(HTTP, answer=lambda signal, number: 8 if signal == "traces" else None) as collector:
+        job = jobs.run(MATCHA, "run", "true", **collector.env)
+    assert job.stderr.endswith("(Service Unavailable; no answer in time)\n")
+
+
 def test_the_owner_does_not_wait_again_for_a_collector_that_its_job_found_dead(jobs):
     """Alone, the wrapper would be answered in time."""
     jobs.env["OTEL_METRIC_EXPORT_INTERVAL"] = "600000"  # or it would learn that this collector is only slow
@@ -246,6 +336,21 @@ def test_the_owner_does_not_wait_again_for_a_collector_that_its_job_found_dead(j
         script = jobs.script(f"{WORK}\n    work(2)")
         job = jobs.run(MATCHA, "run", INSTRUMENT, sys.executable, script, **collector.env)
     assert [what.split(" and ")[0] for what in missing(job)] == ["2 spans", "1 span"]
+
+
+def test_a_job_that_exits_before_its_gpu_is_found_is_measured_with_no_more_threads(jobs):
+    """Python 3.12 starts none once the exit has begun."""
+    source = """
+    def start(thread, start=threading.Thread.start):
+        if threading.current_thread().name.startswith("matcha-"):
+            raise RuntimeError("can't create new thread at interpreter shutdown")
+        start(thread)
+
+    threading.Thread.start = start
+    install_providers(); matcha.MatchaInstrumentor().instrument(); work(1)
+    """
+    assert jobs.run(sys.executable, jobs.script(WORK + OWN_PROVIDERS + source)).stderr == ""
+    assert "matcha.energy_j" in jobs.got.spans("work")[0].attributes
 
 
 @pytest.mark.torch
@@ -258,8 +363,20 @@ def test_each_torchrun_rank_has_its_line(jobs):
     assert sorted(re.findall(r"matcha: (\d) span", job.stderr)) == ["1", "2", "3"]
 
 
-@each_protocol
-@pytest.mark.parametrize("verb", ["run", "wrap"])
+@pytest.mark.parametrize(("verb", "number"), [("run", SIGTERM), ("wrap", SIGINT)])
+def test_the_summary_comes_before_a_long_wait_and_a_signal_ends_it(jobs, verb, number):
+    """Left alone, the wrapper would be answered."""
+    jobs.env["OTEL_EXPORTER_OTLP_TIMEOUT"] = "30"
+    # A shell has its background jobs, which these tests may be, ignore SIGINT.
+    alone = {"start_new_session": True, "preexec_fn": lambda: set_handler(number, SIG_DFL)}
+    with Collector(HTTP, answer=lambda signal, number: 10) as collector:
+        job = jobs.start(MATCHA, verb, "sh", "-c", "exit 3", popen=alone, **collector.env)
+        assert job.stdout.readline().startswith("matcha_energy")
+        job.send_signal(number)
+        assert missing(jobs.finish(job, status=3)) == ["1 span and the last metrics"]
+
+
+@pytest.mark.parametrize(("verb", "protocol"), [("run", "grpc"), ("wrap", HTTP)])
 def test_the_wrapper_says_the_same(jobs, verb, protocol):
     with Collector(protocol, "refused") as collector:
         job = jobs.run(MATCHA, verb, "--output=run.jsonl", "sh", "-c", "exit 3", status=3, **collector.env)

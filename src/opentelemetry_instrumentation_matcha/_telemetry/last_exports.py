@@ -61,6 +61,7 @@ class LastExports:
         self._began = math.inf
         self._spent_s = 0.0
         self._has_ended = False
+        self._is_told_to_stop: Callable[[], bool] = bool
         self._known_dead: set[str] = set()
         self._missing: list[tuple[Pipeline, int, str]] = []  # how many, and why
         for pipeline in self._pipelines:
@@ -99,10 +100,10 @@ class LastExports:
             for pipeline in self._pipelines:
                 pipeline.begin_exit()
             for notice in self._notices.take() if self._notices else ():
-                collector, _, sent_at = notice.rpartition(" ")
+                sent_at, *routes = notice.split("\n")
                 with contextlib.suppress(ValueError):
                     if now - float(sent_at) < _NOTICE_LIFE_S:
-                        self._known_dead.add(collector)
+                        self._known_dead.update(routes)
 
     def takes_everything(self, processor: object) -> bool:
         """At exit no span waits for room in a queue, as a dead collector would never make any."""
@@ -120,9 +121,10 @@ class LastExports:
                 if thread := pipeline.parts.thread():
                     vars(thread)["join"] = functools.partial(self._join, pipeline, thread)
 
-    def send(self, how: Literal["force_flush", "shutdown"]) -> bool:
+    def send(self, how: Literal["force_flush", "shutdown"], is_told_to_stop: Callable[[], bool] = bool) -> bool:
         """In place of the providers' handlers, where those do not run. Says whether every export has ended."""
         self.begin()
+        self._is_told_to_stop = is_told_to_stop
         self._has_ended, began, calls = True, time.monotonic(), []
         with _exiting:
             self._spent_s = min(began - self._began, _MOST_FOR_SETTLING_S)
@@ -136,7 +138,8 @@ class LastExports:
                         calls.append((processor, pipeline, thread))
             for processor, pipeline, thread in calls:
                 if pipeline:
-                    self._wait(pipeline, thread, _SDK_WAIT_S)
+                    # A flush is a forked child's. Its job is waiting to join it, and the SDK would not wait at all.
+                    self._wait(pipeline, thread, _SDK_WAIT_S, heeds_timeouts=how == "shutdown")
                     continue
                 thread.join(max(began + _BUDGET_S + _GRACE_S - time.monotonic(), 0))
                 if thread.is_alive():
@@ -158,25 +161,28 @@ class LastExports:
         pipeline.is_quiet = False  # a handler of the job's own has asked for this shutdown
         threading.Thread.join(thread, timeout)
 
-    def _wait(self, pipeline: Pipeline, thread: threading.Thread, most_s: float) -> None:
+    def _wait(
+        self, pipeline: Pipeline, thread: threading.Thread, most_s: float, *, heeds_timeouts: bool = True
+    ) -> None:
         pipeline.is_closing, began = True, time.monotonic()
         most_s += _OVERFLOW_WAIT_S if pipeline.overflow else 0
-        is_limited = not pipeline.was_asked_to_wait(longer_than_s=_BUDGET_S)
+        is_limited = not (heeds_timeouts and pipeline.was_asked_to_wait(longer_than_s=_BUDGET_S))
         while thread.is_alive() and (now := time.monotonic()) < began + most_s:
             if is_limited and now > self._deadline(pipeline, began):
+                break
+            # Not at once: the signal that ended the job can reach us late, and must not cost it its last data.
+            if now > self._began + _BUDGET_S and self._is_told_to_stop():
                 break
             threading.Thread.join(thread, _POLL_S)
         if since := pipeline.unanswered_since:
             self._spent_s += time.monotonic() - max(began, since)
         if pipeline.parts.batch:
             count = max(pipeline.owed, 0)
-        else:
-            count = int(thread.is_alive() or (bool(since) and pipeline.latency_s == 0))
+        else:  # a reader's shutdown returns at its own timeout, and leaves the export under way
+            count = int(thread.is_alive() or pipeline.parts.is_exporting() or (bool(since) and pipeline.latency_s == 0))
         if count:
             usual = _NO_ANSWER if since or thread.is_alive() else "dropped earlier"
             self._missing.append((pipeline, count, pipeline.cause or usual))  # now, before the shutdown cancels it
-            if since and self._lineage and not self._lineage.starts_at_once:
-                send_notice(self._lineage, "collectors", f"{pipeline.collector} {time.monotonic()}")
 
     def _deadline(self, pipeline: Pipeline, waiting_since: float) -> float:
         if (since := pipeline.unanswered_since) is None:  # the time goes on the job's own callbacks
@@ -186,21 +192,23 @@ class LastExports:
             latency_s = max(other.latency_s or 0 for other in self._pipelines if other.collector == pipeline.collector)
         is_working = pipeline.succeeded_at > self._began
         patience_s = max(_BUDGET_S if is_working else _GRACE_S, _SLOWNESS * latency_s)
-        left_s = 0 if pipeline.collector in self._known_dead else _BUDGET_S - self._spent_s
+        left_s = 0 if pipeline.route in self._known_dead else _BUDGET_S - self._spent_s
         return max(since + patience_s, max(since, waiting_since) + left_s)
 
     def _report(self) -> None:
         missing, self._missing = self._missing, []
         if not missing:
             return
+        routes = [pipeline.route for pipeline, *_ in missing if pipeline.unanswered_since]
+        if routes and self._lineage and not self._lineage.starts_at_once:  # in one notice, as only ten may queue
+            send_notice(self._lineage, "collectors", "\n".join([str(time.monotonic()), *routes]))
         counts: Counter[str] = Counter()
         for pipeline, count, _ in missing:
             counts[pipeline.parts.signal] = max(counts[pipeline.parts.signal], count)
         what = [f"{n:,} {item}{'s' * (n > 1)}" for signal, item in _ITEMS.items() if (n := counts[signal])]
         what += ["the last metrics"] * counts["metrics"]
         collectors = sorted({pipeline.collector for pipeline, *_ in missing})
-        causes = {cause for *_, cause in missing}
-        why = "; ".join(sorted(causes - {_NO_ANSWER} or causes))  # one signal may have had no time to be refused
+        why = "; ".join(sorted({cause for *_, cause in missing}))
         verb = "was" if counts.total() == 1 and not counts["metrics"] else "were"
         line = f"matcha: {_listed(what)} {verb} not delivered to {_listed(collectors)} ({why})"
         if self.run_file:

@@ -37,10 +37,12 @@ class Pipeline:
     def __init__(self, parts: OtlpParts) -> None:
         self.parts = parts
         self.collector = re.split(r"[/?#]", re.sub(r"^\w+://([^/]*@)?", "", parts.endpoint))[0]
+        self.route = f"{parts.signal} {self.collector}"
+        """What can be dead. One collector may refuse a signal and take the others."""
         self.latency_s: float | None = None
         """Of the last export: 0 if it failed, and None before the first."""
         self.start_afresh()
-        self.owed = len(parts.queue())
+        self._given = len(parts.queue())
         self._patches = Patches()
         self._watch_exporter()
         if parts.batch:
@@ -57,13 +59,17 @@ class Pipeline:
         self.is_closing = False
         self.overflow: deque[Any] | None = None
         """At exit, what finds the queue full."""
-        self.owed = 0
-        """Spans or log records that were handed over and have not been delivered."""
+        self._given = self._delivered = 0  # apart, because different threads count them
         self.unanswered_since: float | None = None
         """When the first export since the last success began."""
         self.succeeded_at = 0.0
         self.cause: str | None = None
         self._sender: int | None = None
+
+    @property
+    def owed(self) -> int:
+        """Spans or log records that were handed over and have not been delivered."""
+        return self._given - self._delivered
 
     def begin_exit(self) -> None:
         self.is_quiet, self.overflow = True, deque(maxlen=_MOST_OVERFLOW)
@@ -79,8 +85,9 @@ class Pipeline:
         """Whether the user has set a timeout that is longer than that, by a variable or in code."""
         timeout_s, signal = self.parts.timeout_s(), self.parts.signal
         names = ("OTEL_EXPORTER_OTLP_TIMEOUT", f"OTEL_EXPORTER_OTLP_{signal.upper()}_TIMEOUT")
-        if timeout_s not in (None, _USUAL_TIMEOUT_S) or any(map(os.environ.get, names)):
-            return timeout_s is None or timeout_s > longer_than_s
+        is_set = timeout_s not in (None, _USUAL_TIMEOUT_S) or any(map(os.environ.get, names))
+        if is_set and (timeout_s is None or timeout_s > longer_than_s):
+            return True
         milliseconds = os.environ.get(_TIMEOUT_VARIABLES[signal], "").strip()
         return milliseconds.isdecimal() and int(milliseconds) / 1e3 > longer_than_s
 
@@ -99,7 +106,7 @@ class Pipeline:
                     self.succeeded_at = time.monotonic()
                     self.latency_s, self.unanswered_since = self.succeeded_at - began, None
                     self.cause = None
-                    self.owed -= len(args[0]) if args and isinstance(args[0], list) else 0
+                    self._delivered += len(args[0]) if args and isinstance(args[0], list) else 0
                 queue = self.parts.queue()
                 while self.overflow and len(queue) < (queue.maxlen or 0):
                     queue.appendleft(self.overflow.popleft())
@@ -112,7 +119,7 @@ class Pipeline:
         emit = self.parts.batch.emit
 
         def count_and_emit(item: Any, *args: Any, **kwargs: Any) -> None:
-            self.owed += not self.is_closing
+            self._given += not self.is_closing
             if self.overflow is not None and len(queue := self.parts.queue()) == queue.maxlen:
                 self.overflow.append(item)
             else:

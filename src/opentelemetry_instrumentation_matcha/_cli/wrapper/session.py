@@ -8,6 +8,7 @@ import os
 import signal
 import stat
 import sys
+import threading
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -112,8 +113,21 @@ class _Session:
 
     def close(self) -> bool:
         """Says whether every export has ended."""
-        has_ended = last_exports.send("shutdown")
+        is_told_to_stop = self._signals.listen_for_stop()
+        # Side by side, so that a slow collector does not hold up the summary, nor a slow reader the exports.
+        summary = threading.Thread(target=self._summarize, name="matcha-summary", daemon=True)
+        with contextlib.suppress(RuntimeError):
+            summary.start()
+        has_ended = last_exports.send("shutdown", is_told_to_stop)
         self._signals.release()
+        self.was_interrupted |= self._signals.saw_late_ctrl_c
+        if summary.ident:
+            summary.join()
+        else:
+            summary.run()
+        return has_ended
+
+    def _summarize(self) -> None:
         if self._passage:
             self._passage.wait(None)  # as the job itself would wait for a slow reader
         if self._totals and (line := summary_line(self._totals)):
@@ -124,7 +138,6 @@ class _Session:
                 write_fully(1, f"{on_its_own}{printable(line)}\n".encode(errors="replace"))
             if self._expects_steps and not self._has_steps():
                 say("no steps were found, so there is only a total; print lines like `step 20`, or see --step-pattern")
-        return has_ended
 
     def _add_usematcha_series(self, *, counts_steps: bool) -> None:
         from ..._telemetry.usematcha import UsematchaSeries

@@ -32,6 +32,7 @@ class Signals:
         self._numbers = [getattr(signal, name) for name in _NAMES] if os.name == "posix" else [signal.SIGINT]
         self._previous: dict[int, Any] = {}
         self._early = b""
+        self._late: set[int] = set()
         if os.name == "posix":
             self._arrivals, alarm = os.pipe()
             os.set_blocking(alarm, False)
@@ -60,6 +61,17 @@ class Signals:
         self.saw_ctrl_c |= signal.SIGINT in self._take(wait_s=0)
         self._witness.dismiss()
         return child.returncode
+
+    def listen_for_stop(self) -> Callable[[], bool]:
+        """Once the child has gone, a signal is meant for us. Gives a way to ask whether one has come since."""
+        for number in self._numbers:
+            if self._previous.get(number, signal.SIG_IGN) != signal.SIG_IGN:
+                signal.signal(number, lambda arrived, _: self._late.add(arrived))
+        return lambda: bool(self._late)
+
+    @property
+    def saw_late_ctrl_c(self) -> bool:
+        return signal.SIGINT in self._late
 
     def release(self) -> None:
         for number, handler in self._previous.items():
