@@ -1,6 +1,7 @@
 """CLOCK, with a GPU that runs behind the host."""
 
 import contextlib
+import operator
 import statistics
 import sys
 import threading
@@ -9,8 +10,12 @@ import types
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
+from opentelemetry_instrumentation_matcha import _holds
+from opentelemetry_instrumentation_matcha._meter import StepSource, graph_capture
+from opentelemetry_instrumentation_matcha._steps.loop import Loop
 from support.bench import ENERGY
 from support.cuda import Stream
+from support.jobs import eventually
 from support.loads import ERROR
 
 torch = pytest.importorskip("torch")
@@ -209,7 +214,7 @@ def test_an_estimate_is_the_steps_own_once_the_gpu_has_done_it_and_admits_it_bef
 
 
 @pytest.mark.parametrize(("clock", "moves_others"), [("auto", False), ("device", True)])
-def test_by_default_only_steps_and_their_phases_move_to_the_gpus_times(bench, cuda, clock, moves_others):
+def test_by_default_only_step_spans_and_their_children_move_to_the_gpus_times(bench, cuda, clock, moves_others):
     with bench.running(clock=clock):
         in_phases(cuda, 3)
         with bench.tracer.start_as_current_span("request"):
@@ -354,9 +359,9 @@ def test_a_cuda_error_costs_one_warning_and_a_wider_error(bench, cuda, monkeypat
     assert "(CUDA error: unknown error)" in warning
 
 
-@pytest.mark.parametrize("missing", ["torch._C._cuda_hasPrimaryContext", "torch.cuda.CUDAGraph", "ctypes.PyDLL"])
+@pytest.mark.parametrize("missing", ["_cuda_hasPrimaryContext", "CUDAGraph", "cuThreadExchangeStreamCaptureMode"])
 def test_an_unknown_build_of_torch_is_left_alone(bench, cuda, monkeypatch, warnings, missing):
-    monkeypatch.delattr(missing)
+    monkeypatch.delattr(next(owner for owner in (torch.cuda, torch._C, cuda.driver) if missing in vars(owner)), missing)
     with bench.running():
         train(cuda, 60)
     assert (cuda.calls, len(warnings())) == ([], 1)
@@ -411,3 +416,144 @@ def test_events_are_never_freed_even_in_a_forked_child(jobs):
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
     """
     jobs.run(sys.executable, jobs.script(source), status=0)
+
+
+def test_only_our_own_thread_reads_events_and_it_first_waits_for_the_driver_without_the_gil(bench, cuda, monkeypatch):
+    threads, query = set(), torch.cuda.Event.query
+    monkeypatch.setattr(torch.cuda.Event, "query", lambda event: (threads.add(id(cuda.thread)), query(event))[1])
+    with bench.running(), matcha.session() as session:
+        train(cuda, 10, "session", session=session)
+        assert session.last_step
+    assert (len(threads), id(cuda.thread) in threads) == (1, False)
+    assert cuda.calls.index("driver") < cuda.calls.index("query")
+
+
+@pytest.mark.parametrize("holder", ["cuda.CUDAGraph", "accelerator.Graph"])
+def test_a_capture_lets_a_read_on_another_thread_finish_first(cuda, monkeypatch, holder):
+    monkeypatch.setattr(graph_capture, "_READER_WAIT_S", 60)
+    monkeypatch.setattr(torch.accelerator, "Graph", cuda._graph_class(), raising=False)
+    (captures := graph_capture.GraphCaptures()).watch(torch.cuda)
+    graph = operator.attrgetter(holder)(torch)()
+    with captures.reading:
+        (thread := threading.Thread(target=graph.capture_begin)).start()
+        eventually(lambda: captures.under_way)
+        assert cuda.captures == 0
+    thread.join()
+    assert cuda.captures == 1
+    captures.stop_watching()
+
+
+def test_a_graph_that_is_dropped_halfway_does_not_stop_the_clock(bench, cuda):
+    with bench.running():
+        train(cuda, 5)
+        torch.cuda.CUDAGraph().capture_begin()
+        train(cuda, 60)
+    assert scored(cuda, steps_of(cuda))[0] < 0.02
+
+
+def test_work_on_another_thread_is_not_followed_and_says_so(bench, cuda):
+    def generate():
+        for _ in range(20):
+            with bench.tracer.start_as_current_span("generate"):
+                cuda.launch("generate", 0.2, 600, host_s=0.01)
+            cuda.wait()
+
+    with bench.running():
+        (thread := threading.Thread(target=generate)).start()
+        thread.join()
+    assert scored(cuda, bench.spans("generate"), "generate")[1] == 1
+
+
+def test_optimizers_that_step_inside_backward_leave_the_training_thread_as_it_is(bench, cuda):
+    weights = [torch.nn.Parameter(torch.zeros(1)) for _ in range(300)]
+    with bench.running():
+        for weight in weights:
+            weight.register_post_accumulate_grad_hook(lambda _, own=torch.optim.SGD([weight]): own.step())  # noqa: B008
+        for _ in range(15):
+            with bench.tracer.start_as_current_span("backward"):
+                cuda.launch("backward", 0.09, 600, spread=0.6, host_s=0.01)
+                (autograd := threading.Thread(target=torch.cat(weights).sum().backward)).start()  # as on CUDA
+                autograd.join()
+            cuda.wait()
+    assert error_of(cuda, "backward") < 0.05
+
+
+def test_another_frameworks_steps_are_not_timed_by_pytorchs_idle_stream(bench, cuda, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace())
+    its_own = Stream()
+    with bench.running():
+        for _ in range(80):
+            with bench.tracer.start_as_current_span("step"):
+                cuda.stream = its_own
+                cuda.launch("step", 0.09, 600, spread=0.6, host_s=0.01)
+                cuda.stream = None
+            cuda.sleep(its_own.free_at - cuda.now)
+    assert scored(cuda, steps_of(cuda))[1] >= 0.94
+
+
+@pytest.mark.parametrize("lag_s", [0.03, 0.08, 0.15])
+def test_an_estimate_of_equal_steps_is_right_however_far_behind_the_gpu_is(bench, cuda, lag_s):
+    with bench.running(), matcha.session() as session:
+        for number in range(30):
+            session.step_begin()
+            cuda.launch("step", 0.1, 600, spread=0)
+            cuda.wait(lag_s)
+            estimate = session.step_end(number)
+    assert estimate.energy_j == pytest.approx(60, rel=0.05)
+
+
+def test_a_session_leaves_out_earlier_work_and_admits_what_it_could_not_wait_for(bench, cuda):
+    with bench.running():
+        cuda.launch("earlier", 1, 600)
+        with matcha.session() as whole:
+            cuda.launch("step", 0.5, 600)
+        with matcha.session() as cut:
+            cuda.launch("long", 8, 600)
+    assert whole.result.total_energy_j == pytest.approx(cuda.true_j("step")[0], rel=0.1)
+    assert (whole.result.incomplete, cut.result.incomplete) == (False, True)
+
+
+def test_a_flush_in_the_loop_spoils_no_step(bench, cuda):
+    with bench.running():
+        for number in range(1, 7):
+            with bench.tracer.start_as_current_span("step"):
+                cuda.launch("step", 3.5, 600, spread=0.5)
+            assert bench.provider.force_flush()
+            assert len(bench.spans("step")) == number
+    assert error_of(cuda, "step") < 0.02
+
+
+def test_a_flush_from_another_thread_spoils_no_step(bench, cuda):
+    def queue_a_step():
+        with bench.tracer.start_as_current_span("step"):
+            cuda.queue("step", 0.2, 600, spread=0.4)
+        return max(cuda.default_streams[0].free_at - 0.4 - cuda.now, 1e-3) if len(cuda.kernels) < 60 else None
+
+    with bench.running():
+        bench.clock.repeat("training", queue_a_step)
+        for _ in range(6):
+            cuda.sleep(2.5)
+            bench.provider.force_flush()
+    assert error_of(cuda, "step") < 0.02
+
+
+def test_values_stay_with_their_step_however_far_behind_the_gpu_is(bench, cuda):
+    with bench.running():
+        for number in range(1, 9):
+            with bench.tracer.start_as_current_span("step"):
+                cuda.launch("step", 8 if number % 4 else 1, 600, host_s=0.01)
+                matcha.record(tokens=number)
+            cuda.wait(leaving_s=0 if number % 4 == 0 else 100)
+    assert [step.attributes["matcha.tokens"] for step in steps_of(cuda)] == [*range(1, 9)]
+
+
+def test_a_long_evaluation_that_is_told_of_only_at_its_end_has_its_energy(bench, cuda):
+    with bench.running():
+        loop = Loop(_holds.current().loops, StepSource.HUGGING_FACE, 0)
+        cuda.launch("step", 0.5, 600)
+        loop.end_step(1, 1, {})
+        cuda.launch("eval", 25, 400)
+        cuda.wait()
+        loop.end_aside("eval")
+        loop.end()
+    assert bench.spans("train.eval")[0].attributes[ENERGY] == pytest.approx(cuda.true_j("eval")[0], rel=0.01)

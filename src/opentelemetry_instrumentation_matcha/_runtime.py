@@ -178,7 +178,7 @@ class Runtime:
             log.mute()
         steps = StepWindows(log, meter, progress, self.settings.step_spans_per_second, recorder.record_steps)
         loops = Loops(recorder, log, self.settings.step_spans_per_second)
-        meter.feeders += [steps.feed, loops.feed, recorder.take_in_values, self._give_step_notice]
+        meter.feeders += [steps.feed, loops.feed, recorder.feed, self._give_step_notice]
         run_file = None
         if output := self.lineage.output or self._stream:
             run_file = RunFile(

@@ -57,22 +57,31 @@ class Cuda:
             monkeypatch.setattr(torch.cuda, name, replacement)
         monkeypatch.setattr(torch._C, "_cuda_hasPrimaryContext", lambda d: d in self.contexts, raising=False)
         monkeypatch.setattr(torch.version, "cuda", "13.0")
-        driver = types.SimpleNamespace(cuThreadExchangeStreamCaptureMode=self._exchange_mode)
-        monkeypatch.setattr(ctypes, "PyDLL", {"libcuda.so.1": driver}.__getitem__)
+        self.driver = types.SimpleNamespace(
+            cuThreadExchangeStreamCaptureMode=self._exchange_mode,
+            cuEventElapsedTime=lambda *_: self._call("driver", self.thread.device, is_unsafe=True),
+        )
+        load = ctypes.CDLL
+        monkeypatch.setattr(
+            ctypes, "CDLL", lambda name, *a, **k: self.driver if name == "libcuda.so.1" else load(name, *a, **k)
+        )
 
     @property
     def now(self):
         return self.bench.clock.now()
 
-    def launch(self, name, seconds, watts, *, device=0, spread=0.1, host_s=0.001):
+    def launch(self, *work, host_s=0.001, **options):
         """It returns after `host_s`, with the work queued."""
+        self.queue(*work, **options)
+        self.sleep(host_s)
+
+    def queue(self, name, seconds, watts, *, device=0, spread=0.1):
         stream = self.stream or self.default_streams[device]
         start = max(self.now, stream.free_at)
         stream.free_at = start + seconds * self.bench.random.uniform(1 - spread, 1 + spread)
         if watts:
             self._edges[device] += [(start, watts), (stream.free_at, IDLE_W)]
         self.kernels.append((name, start, stream.free_at))
-        self.sleep(host_s)
 
     def sleep(self, seconds):
         self.bench.work(seconds)
@@ -130,15 +139,13 @@ class Cuda:
             def record(self, stream):
                 cuda._call("record", stream.device)
                 cuda.recorded_on.add(stream.device)
-                if stream.device != cuda.thread.device and cuda.thread.device not in cuda.contexts:
-                    cuda.thread.bound = stream.device  # PyTorch does not go back to a device that has no context
                 assert self.device in (None, stream.device), "Event device does not match recording stream's device"
                 if cuda.is_capturing:
                     cuda.harm.append("an event was captured")
                 self.device, self.done_at = stream.device, max(cuda.now, stream.free_at)
 
             def query(self):
-                cuda._call("query", getattr(cuda.thread, "bound", cuda.thread.device), is_unsafe=True)
+                cuda._call("query", cuda.thread.device, is_unsafe=True)
                 return self.done_at <= cuda.now
 
             def elapsed_time(self, later):

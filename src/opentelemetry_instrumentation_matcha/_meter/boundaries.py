@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from .._log import warn_once
 from .clock import Clock
-from .framework import may_queue_work, wait_for_torch
+from .framework import is_in_backward, may_queue_work, wait_for_torch
 
 
 class Lag(NamedTuple):
@@ -43,15 +43,13 @@ class Boundaries:
 
     def mark(self, *, is_step: bool) -> float | None:
         """Give the host's time of a boundary, or None if the GPU is not being followed and any time will do."""
-        if is_step:
-            self._training_thread = threading.get_ident()
+        if is_step and threading.get_ident() != self._training_thread:
+            self._change_thread()
         return None
 
-    def catch_up(self, timeout_s: float = 0.0, *, to_the_end: bool = False) -> None:
-        """Find out now which boundaries the GPU has reached, and give it some time to reach the rest.
-
-        With `to_the_end`, that includes the work that was queued after the last of them.
-        """
+    def catch_up(self, wait_s: float = 0.0) -> bool:
+        """Whether the GPU has reached every boundary so far, as of now or within some time."""
+        return True
 
     def update(self, give_up_until: float = -math.inf) -> float:
         """Give the host time up to which `lag` is final. Boundaries up to `give_up_until` are made so."""
@@ -68,6 +66,10 @@ class Boundaries:
 
     def stop(self) -> None:
         pass
+
+    def _change_thread(self) -> None:
+        if not is_in_backward():  # which runs on a thread of autograd's, and may step optimizers there
+            self._training_thread = threading.get_ident()
 
 
 class SyncedBoundaries(Boundaries):

@@ -46,6 +46,10 @@ class TorchView:
         version = sys.modules.get("torch.version")
         return "rocm" if getattr(version, "hip", None) else "intel" if getattr(version, "xpu", None) else None
 
+    @property
+    def trains_on_cuda(self) -> bool:
+        return bool(self._parameter_devices)
+
     def cuda_is_initialized(self) -> bool:
         return initialized_cuda() is not None
 
@@ -77,13 +81,20 @@ class TorchView:
 
 def may_queue_work() -> bool:
     """Whether a framework in this process may run ahead of a GPU. It calls no driver."""
-    modules = sys.modules
-    is_xpu_initialized = getattr(modules.get("torch.xpu"), "is_initialized", bool)
-    may_use_mps = sys.platform == "darwin" and "torch" in modules
-    # Many libraries import JAX and never start it.
-    has_started_jax = "jax" in modules and getattr(modules.get("jax._src.xla_bridge"), "_backends", True)
-    has_other = may_use_mps or has_started_jax or modules.keys() & _QUEUEING_MODULES
-    return bool(initialized_cuda() or is_xpu_initialized() or has_other)
+    is_xpu_initialized = getattr(sys.modules.get("torch.xpu"), "is_initialized", bool)
+    may_use_mps = sys.platform == "darwin" and "torch" in sys.modules
+    return bool(initialized_cuda() or is_xpu_initialized() or may_use_mps or has_other_framework())
+
+
+def has_other_framework() -> bool:
+    """Whether one that queues work on streams of its own is in use. Many libraries import JAX and never start it."""
+    has_started_jax = "jax" in sys.modules and getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True)
+    return bool(has_started_jax or sys.modules.keys() & _QUEUEING_MODULES)
+
+
+def is_in_backward() -> bool:
+    task_id = getattr(sys.modules.get("torch._C"), "_current_graph_task_id", None)
+    return task_id is not None and task_id() != -1
 
 
 def wait_for_torch() -> None:

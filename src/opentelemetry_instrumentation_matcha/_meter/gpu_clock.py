@@ -18,19 +18,21 @@ from typing import Any, NamedTuple
 
 from .boundaries import NO_LAG, Boundaries, Lag, warn_of_host_clock
 from .clock import Clock, Task
-from .framework import TorchView, initialized_cuda
+from .cuda_driver import CudaDriver
+from .framework import TorchView, has_other_framework, initialized_cuda
 from .graph_capture import GraphCaptures
 from .sensor import drain
 
 _POLL_S = 0.5
 # Now and then one event is polled closely, to tie the two clocks together: every 2 ms, or 2% of the wait so far.
 _CLOSE_POLL_INTERVAL_S, _CLOSE_POLL_S, _CLOSE_POLL_SHARE = 5.0, 0.002, 0.02
+_HANDOVER_S = 1e-4  # for a woken thread to run
 _DRIFT = 1e-4  # between the clocks; ordinary crystals are good to half of this each
 _MOST_DRIFT_S = 1e-3
 _IDLE_LAG_S = 1e-3  # an event that is done this soon met an idle stream
 _PATIENCE_S = 60.0  # a GPU that takes longer to reach a boundary has probably hung
 _HISTORY_S = 30.0
-_MOST_PENDING = 1024  # with the polls, this also bounds the rate of events
+_MOST_PENDING = 1024
 _MOST_PLACED = 100_000
 
 
@@ -108,6 +110,7 @@ class GpuClockBoundaries(Boundaries):
         self._cuda: Any = None
         self._is_off = False
         self._starting = threading.Lock()
+        self._driver: CudaDriver | None = None
         self._captures = GraphCaptures()
         self._task: Task | None = None
         self._clocks: dict[int, _DeviceClock] = {}
@@ -119,7 +122,8 @@ class GpuClockBoundaries(Boundaries):
         self._pending: deque[_Mark] = deque()
         self._read: deque[_Placed] = deque(maxlen=_MOST_PLACED)
         # These belong to the task.
-        self._has_polled = False
+        self._polls = 0
+        self._is_relaxed = self._has_other_queue = False
         self._close_poll: tuple[_Mark, float] | None = None
         self._close_poll_due = -math.inf
         # These belong to the meter.
@@ -127,8 +131,8 @@ class GpuClockBoundaries(Boundaries):
         self._placed: list[_Placed] = []
 
     def mark(self, *, is_step: bool) -> float | None:
-        if is_step:
-            self._training_thread = threading.get_ident()
+        if is_step and threading.get_ident() != self._training_thread:
+            self._change_thread()
         if self._is_off or not (cuda := self._cuda or initialized_cuda()):
             return None
         self._is_marking = True
@@ -141,6 +145,8 @@ class GpuClockBoundaries(Boundaries):
             if (events := self._record(cuda, is_step)) or self._was_followed:  # one mark stands for a run of doubts
                 self._pending.append(_Mark(now, events))
             self._was_followed = bool(events)
+            if len(self._pending) == _MOST_PENDING // 2 and self._task:
+                self._task.wake()
         except Exception as error:  # noqa: BLE001
             self._fail(error)
             return None
@@ -148,16 +154,15 @@ class GpuClockBoundaries(Boundaries):
             self._is_marking = False
         return now
 
-    def catch_up(self, timeout_s: float = 0.0, *, to_the_end: bool = False) -> None:
-        if self.is_training_thread():  # on any other, CUDA could create a context for device 0
-            if to_the_end:
-                self.mark(is_step=False)
-            if self._pending and not self._is_off:
-                self._read_events()
-        asked_at = max(self._now(), self._marked_at)
-        while self._task and not self._is_off and self._now() < asked_at + timeout_s and self._awaits(asked_at):
+    def catch_up(self, wait_s: float = 0.0) -> bool:
+        marked_at, began, polls = self._marked_at, self._now(), self._polls
+        while self._task and not self._is_off and self._awaits(marked_at):
+            waited_s = self._now() - began
+            if waited_s >= (wait_s if self._polls > polls else max(wait_s, _CLOSE_POLL_S)):
+                return False
             self._task.wake()
-            self._clock.sleep(_CLOSE_POLL_S)
+            self._clock.sleep(min(max(waited_s, _HANDOVER_S), _CLOSE_POLL_S))
+        return True
 
     def update(self, give_up_until: float = -math.inf) -> float:
         super().update()
@@ -200,7 +205,7 @@ class GpuClockBoundaries(Boundaries):
         self._torch.look_at_thread(self._now())
         self._choose_devices(cuda)
         if self._followed and self._starting.acquire(blocking=False):
-            self._cuda = cuda
+            self._cuda, self._driver = cuda, CudaDriver.of_torch()
             self._captures.watch(cuda)
             self._task = self._clock.repeat("gpu-clock", self._poll)
         return bool(self._followed)
@@ -228,40 +233,51 @@ class GpuClockBoundaries(Boundaries):
         return [(clock, clock.record(stream)) for clock, stream in events]
 
     def _poll(self) -> float | None:
-        is_first, self._has_polled = not self._has_polled, True
+        behind = None
         try:
-            if not self._close_poll:
-                self._choose_devices(self._cuda)
-            if self._cuda.current_device() != (ordinal := self._followed[0].ordinal):
-                self._cuda.set_device(ordinal)  # this thread's, or CUDA would create a context for device 0
-            if is_first:  # a harmless call, in which the runtime makes that context current for the driver's calls
-                self._cuda.is_current_stream_capturing()
+            with self._captures.reading:
+                if not (self._is_off or self._captures.under_way):
+                    self._prepare_thread()
+                    behind = self._read_events()
         except Exception as error:  # noqa: BLE001
             self._fail(error)
-        behind, now = self._read_events(), self._now()
+        self._polls += 1
+        return None if self._is_off else self._next_poll_s(behind)
+
+    def _prepare_thread(self) -> None:
+        cuda = self._cuda
+        if not self._close_poll:
+            self._choose_devices(cuda)
+            self._has_other_queue = has_other_framework() and not self._torch.trains_on_cuda
+        if cuda.current_device() != (ordinal := self._followed[0].ordinal):
+            cuda.set_device(ordinal)  # this thread's, or CUDA would create a context for device 0
+        if self._driver and not self._is_relaxed:
+            cuda.is_current_stream_capturing()  # harmless, and the runtime makes that context current for the driver
+            self._driver.relax_capture_mode()
+            self._is_relaxed = True
+
+    def _read_events(self) -> _Mark | None:
+        """Read the marks that the GPU has reached, and give the first that it has not."""
+        pending = self._pending
+        if self._driver and (events := next((mark.events for mark in pending.copy() if mark.events), None)):
+            self._driver.wait_until_free(events[0][1])
+        while pending and not (self._is_off or self._captures.under_way):
+            mark, now = pending[0], self._now()
+            if False in [clock.has_reached(event, now) for clock, event in mark.events]:
+                return mark
+            self._read.append(self._time_of(mark))
+            pending.popleft()
+        return None
+
+    def _next_poll_s(self, behind: _Mark | None) -> float:
+        now = self._now()
         if self._close_poll and self._close_poll[0] is not behind:
             self._close_poll, self._close_poll_due = None, now + _CLOSE_POLL_INTERVAL_S
         if behind and not self._close_poll and now >= self._close_poll_due:
             self._close_poll = behind, now
-        if self._is_off:
-            return None
         if self._close_poll:
             return min(max(_CLOSE_POLL_SHARE * (now - self._close_poll[1]), _CLOSE_POLL_S), _POLL_S)
         return _POLL_S
-
-    def _read_events(self) -> _Mark | None:
-        """Read the marks that the GPU has reached, and give the first that it has not."""
-        try:
-            with self._captures.reading() as may_read:
-                while may_read and self._pending and not (self._is_off or self._captures.under_way):
-                    mark, now = self._pending[0], self._now()
-                    if False in [clock.has_reached(event, now) for clock, event in mark.events]:
-                        return mark
-                    self._read.append(self._time_of(mark))
-                    self._pending.popleft()
-        except Exception as error:  # noqa: BLE001
-            self._fail(error)
-        return None
 
     def _time_of(self, mark: _Mark) -> _Placed:
         """With several devices, a boundary is reached when the last of them reaches it."""
@@ -269,9 +285,10 @@ class GpuClockBoundaries(Boundaries):
         if not events:
             return _Placed(host_time, host_time, None)
         times, errors_s = zip(*[clock.read(event, host_time, self._now()) for clock, event in events], strict=True)
-        last = max(times)
-        first = min((time for time in times if time > host_time + _IDLE_LAG_S), default=last)
-        return _Placed(host_time, last, max(errors_s) + last - first)
+        last, lagging = max(times), [time for time in times if time > host_time + _IDLE_LAG_S]
+        if self._has_other_queue and not lagging:  # PyTorch may only be loading the data
+            return _Placed(host_time, last, None)
+        return _Placed(host_time, last, max(errors_s) + last - min(lagging, default=last))
 
     def _place(self, host_time: float, gpu_time: float, error_s: float | None) -> None:
         """Once only, since windows may already meet there."""

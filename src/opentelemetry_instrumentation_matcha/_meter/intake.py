@@ -66,12 +66,16 @@ class Intake:
         return True
 
     def lag_so_far(self, window: Window, end: float) -> Lag:
-        """For an estimate, which cannot wait: place a window's start if that is possible yet, and give its end's."""
+        """For an estimate, which cannot wait: place a window's start as well as can be, and give its end's lag."""
         if window.timing is Timing.GIVEN:
             return NO_LAG
         self.update()
-        self.place_start(window)
-        return self._lag(window, end) if self._is_known(window, end) else UNKNOWN_LAG
+        if self._is_known(window, end):
+            self.place_start(window)
+            return self._lag(window, end)
+        if window.accounts is None:  # both ends by the host's clock, until it is placed
+            window.start_lag = UNKNOWN_LAG
+        return UNKNOWN_LAG
 
     def _place_whole(self, window: Window) -> None:
         self.place_start(window)

@@ -34,8 +34,9 @@ _MOST_AGE_S = PATIENCE_S + 0.2
 _HISTORY_S, _CARRY_LAG_S, _CARRY_INTERVAL_S = 30.0, 10.0, 5.0
 _READINGS_WAIT_S = 0.3
 _DRIVER_WAIT_S = 2.0
-_GPU_WAIT_S = 1.5  # for work that is still queued at a flush
+_GPU_WAIT_S = 1.5  # for work that is still queued when a run or session ends
 _EXIT_STALL_S = 2.5
+_ROUNDING_S = 1e-6
 _ESTIMATE_WAIT_S = 0.05
 
 _measuring = Contained("measuring a span")
@@ -44,7 +45,8 @@ _settling = Contained("settling a GPU's readings")
 
 @dataclass
 class _Flush:
-    asked_at: float
+    asked_at: float  # once the GPU had caught up, or had had long enough to
+    give_up_until: float  # on the boundaries that it had still not reached
     closing: bool
     books: tuple[Books, ...]  # to be closed
     ready_at: float = math.inf  # when the roster was up to date
@@ -137,9 +139,16 @@ class Meter:
                 self._books_lock.release()
         return Measurement(window.start, end)
 
-    def flush(self, timeout_s: float, gpu_wait_s: float = _GPU_WAIT_S) -> bool:
+    def wait_for_gpu(self, wait_s: float = _GPU_WAIT_S) -> bool:
+        """Whether the work that has been queued so far was done in time. It polls, and never synchronises."""
+        if self.closed or (self._task and self._task.is_current()):
+            return True
+        self.boundaries.mark(is_step=False)
+        return self.boundaries.catch_up(wait_s)
+
+    def flush(self, timeout_s: float) -> bool:
         """Settle every window closed so far from the readings to hand, and say whether that was done in time."""
-        return self.closed or self._ask((), timeout_s=timeout_s, stall_s=timeout_s, gpu_wait_s=gpu_wait_s)
+        return self.closed or self._ask((), timeout_s=timeout_s, stall_s=timeout_s)
 
     def open_books(self, books: Books) -> None:
         self.books.append(books)
@@ -167,17 +176,14 @@ class Meter:
         self.closed = self.is_abandoned = True
         self.roster.release_claims()
 
-    def _ask(
-        self, books: tuple[Books, ...], *, timeout_s: float, stall_s: float, gpu_wait_s: float = _GPU_WAIT_S
-    ) -> bool:
+    def _ask(self, books: tuple[Books, ...], *, timeout_s: float, stall_s: float) -> bool:
         if self._task is None:
             return True
         began = self.clock.now()
-        if not self._task.is_current():
-            self.boundaries.catch_up(min(gpu_wait_s, timeout_s / 2), to_the_end=bool(books))
-        flush = _Flush(self.clock.now(), self.run in books, books)
+        is_done = self.wait_for_gpu() if books else self._task.is_current() or self.boundaries.catch_up(timeout_s / 2)
+        flush = _Flush(self.clock.now(), began + _ROUNDING_S, self.run in books, books)
         for closed in books:
-            closed.end = min(closed.end, flush.asked_at)
+            closed.end, closed.is_cut_short = min(closed.end, flush.asked_at), not is_done
         self._flushes.append(flush)
         self.roster.hurry()
         self._task.wake()
@@ -199,7 +205,7 @@ class Meter:
         selection = self.roster.selection
         with self._books_lock:
             is_closing = self.closed or (flush and flush.closing)
-            self._intake.update(math.inf if is_closing else flush.asked_at if flush else -math.inf)
+            self._intake.update(math.inf if is_closing else flush.give_up_until if flush else -math.inf)
             for feed in self.feeders:
                 with _measuring:
                     feed(now, flush is not None)

@@ -107,6 +107,8 @@ class Books:
     def __init__(self, began: float, tariff: Tariff, scope: Scope | None = None) -> None:
         self.began = began
         self.end = math.inf
+        self.is_cut_short = False
+        """Whether they were closed with work still queued."""
         self.reports: tuple[DeviceReport, ...] = ()
         self.host_reports: tuple[DeviceReport, ...] = ()
         """Of CPU packages and DRAM."""
@@ -135,7 +137,7 @@ class Books:
         accelerators = [account for account in self._accounts if account.sensor.identity.is_accelerator]
         expected = [account for account in accelerators if account.sensor.sampler.supported]
         known = [account for account in expected if account.tally.known_s > 0]
-        incomplete = selection.unanswered or any(_has_gap(account, end) for account in expected)
+        incomplete = selection.unanswered or self.is_cut_short or any(_has_gap(account, end) for account in expected)
         measurement = Measurement(self.began, end, incomplete=incomplete)
         if known:
             measurement = Measurement(

@@ -38,6 +38,7 @@ class ValueLog:
         # The rest belongs to the settling task.
         self._waiting: list[tuple[float, int, Mapping[str, float]]] = []  # a heap
         self._order = itertools.count()
+        self._reached: deque[tuple[float, float]] = deque()
         self._overdue: dict[str, float] = {}
         self._taken_until = -math.inf
 
@@ -71,7 +72,7 @@ class ValueLog:
             self.tokens += int(values.get(TOKENS, 0))
             self._new.append(Recorded(values, now, anchor))
 
-    def arrivals(self, now: float) -> Iterator[Recorded]:
+    def arrivals(self) -> Iterator[Recorded]:
         """What was recorded since the last call. Those that come too late for their step lose their anchor."""
         for recorded in drain(self._new):
             if recorded.anchor is None or recorded.anchor <= self._taken_until:
@@ -79,7 +80,12 @@ class ValueLog:
             else:
                 heapq.heappush(self._waiting, (recorded.anchor, next(self._order), recorded.values))
                 yield recorded
-        self._gather(now - _PATIENCE_S)
+
+    def gather_overdue(self, now: float, reached: float) -> None:
+        """Keep memory flat in a long step. The GPU has `reached` the boundaries up to that host time."""
+        self._reached.append((now, min(now, reached)))
+        while self._reached[0][0] <= now - _PATIENCE_S:
+            self._gather(self._reached.popleft()[1])
 
     def take(self, until: float) -> dict[str, float]:
         """The values of the step that ends then."""

@@ -61,7 +61,7 @@ class Timing(enum.Enum):
 
     GIVEN = enum.auto()  # just those moments
     MARKED = enum.auto()  # boundaries of the job's work, which the GPU may reach later
-    HOST = enum.auto()  # the same, but told of too late to follow the GPU
+    HOST = enum.auto()  # the same, but where the GPU cannot be followed: in a log, on another thread or in the past
 
 
 class Window:

@@ -52,13 +52,16 @@ class Measuring:
         self.recorder.progress.has_session = True
         try:
             self._find_gpus()
+            meter.boundaries.mark(is_step=False)
+            if was_busy := not meter.boundaries.catch_up():  # with work that is not this session's
+                meter.wait_for_gpu()
         except BaseException:  # Ctrl-C, while it waits for the driver
             meter.roster.scopes.remove(self.scope)
             _holds.release(self.runtime)
             raise
         self.recorder.value_log.begin_loop(meter.clock.now())
         self._tokens_before = self.recorder.value_log.tokens
-        began = meter.roster.began if self.began_run else meter.clock.now()
+        began = meter.roster.began if self.began_run and not was_busy else meter.clock.now()
         self._began_ns = meter.wall.unix_ns(began)
         self._books = Books(began, self._tariff, self.scope)
         self._whole = Window(began)

@@ -49,8 +49,9 @@ class MarkedStep(Steps):
         self._final = self._result(measurement, settled=True)
 
     def _wait(self, timeout_s: float) -> StepResult | None:
-        if not self._final:
-            self._recorder.meter.flush(timeout_s, gpu_wait_s=timeout_s)
+        meter = self._recorder.meter
+        if not self._final and meter.boundaries.catch_up(timeout_s):  # a flush would cut a longer step short
+            meter.flush(timeout_s)
         return self._final
 
     def _result(self, measurement: Measurement, *, settled: bool) -> StepResult:

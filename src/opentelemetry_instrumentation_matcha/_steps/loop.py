@@ -130,7 +130,8 @@ class Loop:
             now, steps, aside, self._aside = self._mark(), self._steps, self._aside, None
             if aside is None:
                 aside = _Aside(steps.reached, self._output, self._scope, inside_step=False)
-                aside.accounts = None if steps.count else steps.accounts
+                if not steps.count:
+                    aside.accounts, aside.start_lag = steps.accounts, steps.start_lag
             if not aside.inside_step:
                 self._restart(now, steps.last)
             if self._is_innermost():

@@ -78,7 +78,7 @@ class _HeldSpan(Window):
     def __init__(
         self, recorder: Recorder, downstream: SpanProcessor, start_time: int | None, retimes_all: bool
     ) -> None:
-        super().__init__(recorder.meter.wall.monotonic(start_time))
+        super().__init__(recorder.meter.wall.monotonic(start_time), Timing.HOST)
         self.step = 0  # its number, if it is a step
         self.in_step = self.is_marked = False
         self._recorder = recorder
@@ -132,7 +132,7 @@ class _HeldSpan(Window):
                 attributes |= step_attributes(measurement, steps)
                 recorder.count_steps(measurement, [measurement.end - measurement.start])
             host_s = None
-            if self.is_marked and (role != "other" or self._retimes_all):
+            if self.is_marked and (self.step or self.in_step or self._retimes_all):
                 host_s = attributes[names.HOST_DURATION_S] = round(self.end - self.start, 6)
             span = sdk_internals.enriched(span, attributes)
             if host_s is not None:  # so that its times are those that its energy is of

@@ -154,16 +154,20 @@ class Recorder:
     def with_values(self, steps: StepTally, end: float) -> StepTally:
         """Add what the job recorded for the steps that ended then."""
         self._keep_values(steps.values)
-        self.take_in_values(end)
+        self._take_in_values()
         self._last_step = steps.last
         if not (values := self.value_log.take(end)):
             return steps
         tokens = values.pop(TOKENS, None)
         return steps._replace(values=values, tokens=None if tokens is None else int(tokens))
 
-    def take_in_values(self, now: float, flushing: bool = False) -> None:
+    def feed(self, now: float, flushing: bool) -> None:
         """The counter and the gauges need not wait for a step."""
-        for values, time, anchor in self.value_log.arrivals(now):
+        self._take_in_values()
+        self.value_log.gather_overdue(now, self.meter.known_until)
+
+    def _take_in_values(self) -> None:
+        for values, time, anchor in self.value_log.arrivals():
             if TOKENS in values and self.metrics:
                 self.metrics.add_tokens(int(values[TOKENS]), self.identity())
             values = {name: value for name, value in values.items() if name != TOKENS}
