@@ -12,8 +12,9 @@ INSTALL_BUILDING := $(INSTALL) --build-constraint $(LOCK)
 demo: $(DEMO_READY)
 	@$(BIN)/python examples/demo.py
 
+# Three workers fill two cores, since many tests wait for real jobs.
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 3 --dist worksteal
 
 lint: $(READY)
 	$(BIN)/ruff check .

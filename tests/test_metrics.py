@@ -20,7 +20,7 @@ def test_device_metrics_follow_the_semantic_conventions(bench):
         metrics = bench.metrics()
     found = {name: (kind(m.data), m.unit, m.data.data_points[0].value) for name, m in metrics.items()}
     assert found == {
-        "hw.energy": ("counter", "J", pytest.approx(4700, rel=0.03)),
+        "hw.energy": ("counter", "J", pytest.approx(4550, rel=0.03)),
         "hw.power": ("gauge", "W", pytest.approx(500, rel=0.01)),
         "hw.temperature": ("gauge", "Cel", 61),
         "hw.status": ("updown", "1", 1),

@@ -181,7 +181,7 @@ def test_the_standard_variables_choose_the_exporter_the_service_and_the_parent(j
     jobs.with_gpus(300)
     variables = {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "none", "OTEL_SERVICE_NAME": "mine"}
     done = jobs.run(MATCHA, "run", "true", TRACEPARENT=f"00-{'a' * 32}-{'b' * 16}-01", **variables)
-    span = json.loads(done.stdout.rpartition("matcha_energy")[0])
+    span = json.loads(re.sub(r"matcha_energy .*", "", done.stdout))
     assert (span["name"], span["parent_id"]) == ("train.run", "0x" + "b" * 16)
     assert span["resource"]["attributes"]["service.name"] == "mine"
     assert not jobs.got.headers

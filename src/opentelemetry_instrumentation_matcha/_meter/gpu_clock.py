@@ -220,17 +220,15 @@ class GpuClockBoundaries(Boundaries):
         if self._captures.under_way or len(self._pending) >= _MOST_PENDING or cuda.is_current_stream_capturing():
             return ()
         current, events = cuda.current_device(), []
+        stream = cuda.current_stream(current)  # which PyTorch looks up without the driver
+        if is_step or self._step_stream is None:
+            self._step_stream = stream
+        elif stream != self._step_stream:  # a side stream says nothing of the steps' progress
+            return ()
         for clock in self._followed:
-            if clock.ordinal != current:
-                stream = cuda.default_stream(clock.ordinal)  # the one stream that cannot be capturing
-            else:
-                stream = cuda.current_stream(current)
-                if is_step or self._step_stream is None:
-                    self._step_stream = stream
-                elif stream != self._step_stream:  # a side stream says nothing of how far the steps have got
-                    return ()
-            events.append((clock, stream))
-        return [(clock, clock.record(stream)) for clock, stream in events]
+            its_stream = stream if clock.ordinal == current else cuda.default_stream(clock.ordinal)  # never capturing
+            events.append((clock, clock.record(its_stream)))
+        return events
 
     def _poll(self) -> float | None:
         behind = None

@@ -27,7 +27,7 @@ class UpdateLog:
         """Told the time of each update, and None for each new optimizer, even while muted."""
         self._meter = meter
         self._progress = progress
-        self._now, self._mark = meter.clock.now, meter.boundaries.mark_step
+        self._now, self._mark = meter.clock.now, meter.boundaries.mark
         self._look_due = -math.inf
         self._mutes = 0
 
@@ -47,7 +47,7 @@ class UpdateLog:
             self._note(id(optimizer))
 
     def updated(self, optimizer: object) -> None:
-        now = self._now() if self._mutes and not self.listener else self._mark()
+        now = ((self.listener or not self._mutes) and self._mark(is_step=True)) or self._now()
         if self.listener:
             self.listener(now)
         if not self._mutes:
