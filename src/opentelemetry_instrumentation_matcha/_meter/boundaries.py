@@ -28,11 +28,11 @@ class Boundaries:
         self.gpu_may_lag = False
         """Whether the job queues work for its GPUs, as far as can be told."""
         self._now = clock.now
-        self._training_thread = threading.main_thread().ident
+        self._training_thread = threading.main_thread().ident  # or the one that last marked a step
 
-    def is_training_thread(self) -> bool:
-        """Whether the caller is the thread that last marked a step."""
-        return threading.get_ident() == self._training_thread
+    def follows_span(self, is_step: bool) -> bool:
+        """Whether a span that the caller opens now is worth marking."""
+        return False
 
     def mark_step(self) -> float:
         """Mark a boundary between steps, and give the host's time of it."""
@@ -43,8 +43,6 @@ class Boundaries:
 
     def mark(self, *, is_step: bool) -> float | None:
         """Give the host's time of a boundary, or None if the GPU is not being followed and any time will do."""
-        if is_step and threading.get_ident() != self._training_thread:
-            self._change_thread()
         return None
 
     def catch_up(self, wait_s: float = 0.0) -> bool:
@@ -77,8 +75,12 @@ class SyncedBoundaries(Boundaries):
 
     _failed_at = math.inf
 
+    def follows_span(self, is_step: bool) -> bool:
+        return is_step or threading.get_ident() == self._training_thread
+
     def mark(self, *, is_step: bool) -> float | None:
-        super().mark(is_step=is_step)
+        if is_step and threading.get_ident() != self._training_thread:
+            self._change_thread()
         if self._failed_at < math.inf:
             return None
         try:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import sys
 import threading
 from bisect import bisect_right
 from collections import deque
@@ -130,11 +131,15 @@ class GpuClockBoundaries(Boundaries):
         self._known_until = self._placed_until = -math.inf
         self._placed: list[_Placed] = []
 
+    def follows_span(self, is_step: bool) -> bool:
+        has_cuda = self._cuda or ("torch" in sys.modules and initialized_cuda())
+        return bool(has_cuda) and (is_step or threading.get_ident() == self._training_thread)
+
     def mark(self, *, is_step: bool) -> float | None:
-        if is_step and threading.get_ident() != self._training_thread:
-            self._change_thread()
         if self._is_off or not (cuda := self._cuda or initialized_cuda()):
             return None
+        if is_step and threading.get_ident() != self._training_thread:
+            self._change_thread()
         self._is_marking = True
         try:
             if not (self._followed or self._start(cuda)):

@@ -24,6 +24,7 @@ from .attributes import energy_attributes, step_attributes
 from .recorder import Recorder, span_ids
 
 _INTERNAL = trace.SpanKind.INTERNAL
+_MARKED, _HOST = Timing.MARKED, Timing.HOST
 _JUST_NOW_S = 0.05
 _enriching = Contained("adding energy to a span")
 
@@ -55,8 +56,9 @@ class Gate(SpanProcessor):
             span.parent is not None and is_in_step_span(parent_context)
         )
         is_step = not held.in_step and self._is_step(span.name) and not recorder.progress.is_paused
-        if is_step or recorder.meter.boundaries.is_training_thread():
-            held.timing, held.count = Timing.MARKED, int(is_step)
+        held.count = 1 if is_step else 0
+        if recorder.meter.boundaries.follows_span(is_step):
+            held.timing = _MARKED
             held.start = held.marked(held.start)
         if is_step:
             held.step = recorder.progress.begin_step_span(held.start)
@@ -78,7 +80,7 @@ class _HeldSpan(Window):
     def __init__(
         self, recorder: Recorder, downstream: SpanProcessor, start_time: int | None, retimes_all: bool
     ) -> None:
-        super().__init__(recorder.meter.wall.monotonic(start_time), Timing.HOST)
+        super().__init__(recorder.meter.wall.monotonic(start_time), _HOST)
         self.step = 0  # its number, if it is a step
         self.in_step = self.is_marked = False
         self._recorder = recorder
@@ -93,7 +95,7 @@ class _HeldSpan(Window):
         """A time of the span's, by the chosen clock. One that the job has set to some other moment stands."""
         meter = self._recorder.meter
         if abs(meter.clock.now() - time) > _JUST_NOW_S:
-            self.timing, self.is_marked = Timing.HOST, False
+            self.timing, self.is_marked = _HOST, False
         elif mark := meter.boundaries.mark(is_step=self.count > 0):
             self.is_marked = True
             return mark
@@ -107,7 +109,7 @@ class _HeldSpan(Window):
         try:
             self._span = span
             end = recorder.meter.wall.monotonic(span.end_time)
-            if self.timing is Timing.MARKED:
+            if self.timing is _MARKED:
                 end = self.marked(end)
             if self.step:
                 recorder.progress.end_own_step(end)
