@@ -80,9 +80,8 @@ class Meter:
         self._ended: deque[Window] = deque()
         self._flushes: deque[_Flush] = deque()
         self._held = 0
-        self._books_lock = (
-            threading.RLock()
-        )  # over the timelines and boundaries, which an estimate reads from another thread
+        # Over the timelines and boundaries, which an estimate reads from another thread.
+        self._books_lock = threading.RLock()
         # The rest belongs to the settling task.
         self._unmeasured: list[weakref.ref[Window]] = []
         self._waiting: list[tuple[float, int, Window]] = []  # a heap
@@ -139,12 +138,12 @@ class Meter:
                 self._books_lock.release()
         return Measurement(window.start, end)
 
-    def wait_for_gpu(self, wait_s: float = _GPU_WAIT_S) -> bool:
+    def wait_for_gpu(self) -> bool:
         """Whether the work that has been queued so far was done in time. It polls, and never synchronises."""
         if self.closed or (self._task and self._task.is_current()):
             return True
         self.boundaries.mark(is_step=False)
-        return self.boundaries.catch_up(wait_s)
+        return self.boundaries.catch_up(_GPU_WAIT_S)
 
     def flush(self, timeout_s: float) -> bool:
         """Settle every window closed so far from the readings to hand, and say whether that was done in time."""

@@ -124,11 +124,8 @@ class Window:
             return Measurement(start, end)
         is_timed = self.start_lag.error_s is not None and end_lag.error_s is not None
         lag_error_s = (self.start_lag.error_s or 0.0) + (end_lag.error_s or 0.0)
-        steps, is_settled, least_known_s = (
-            0 if self.elastic else self.count,
-            not estimate_until,
-            (1 - _MOST_UNKNOWN) * seconds,
-        )
+        steps = 0 if self.elastic else self.count
+        is_settled, least_known_s = not estimate_until, (1 - _MOST_UNKNOWN) * seconds
         gpus, sources, incomplete = [], set(), False
         joules = peak_w = error_j = timing_j = fitted_j = 0.0
         for sensor in sensors:

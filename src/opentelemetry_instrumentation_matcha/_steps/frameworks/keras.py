@@ -30,12 +30,11 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
     _accumulated = 1
     _learning_rate: float | None = None
     _is_scheduled = False
-    _patches: Patches | None = None
     _marks: dict[int, float | None] | None = None  # by batch
 
     @property
     def _live(self) -> tuple[str, ...]:
-        return (*super()._live, "_patches", "_marks")
+        return (*super()._live, "_marks")
 
     @property
     def async_safe(self) -> bool:
@@ -99,12 +98,6 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
     @guarded
     def on_train_end(self, logs: Any = None) -> None:
         self._end()
-
-    def _end(self) -> None:
-        patches, self._patches = self._patches, None
-        if patches:
-            patches.undo()
-        super()._end()
 
     def _mark_before_dispatch(self, callbacks: Any) -> None:
         """Keras calls us from a pool of threads, by when the training thread has queued the next batch's work."""

@@ -20,14 +20,13 @@ class FitTracker(Tracker):
     """To be mixed with a package's Callback."""
 
     _source = StepSource.LIGHTNING
-    _patches: Patches | None = None
     _global_step = 0
     _learning_rate: object = None
     _is_mid_step = _is_evaluating = False
 
     @property
     def _live(self) -> tuple[str, ...]:
-        return (*super()._live, "_patches", "log", "log_dict")  # Lightning binds the last two to its module
+        return (*super()._live, "log", "log_dict")  # Lightning binds the last two to its module
 
     @guarded
     def on_train_start(self, trainer: Any, module: Any) -> None:
@@ -79,12 +78,6 @@ class FitTracker(Tracker):
     @guarded
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         self._end()  # not in on_train_end, after which a last checkpoint is saved
-
-    def _end(self) -> None:
-        patches, self._patches = self._patches, None
-        if patches:
-            patches.undo()
-        super()._end()
 
     def _tap(self, trainer: Any) -> None:
         """No hook surrounds a save, or gives the logged values once they are off the GPU.

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 
 from ..._log import report_bug
 from ..._meter import StepSource
+from ..._patches import Patches
 from ..loop import Loop
 from . import FrameworkWatch
 
@@ -34,6 +35,7 @@ def guarded(hook: _Hook) -> _Hook:
 class Tracker:
     _source: StepSource
     _loop: Loop | None = None
+    _patches: Patches | None = None  # that last for one training run
     _failed = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -42,7 +44,7 @@ class Tracker:
 
     @property
     def _live(self) -> tuple[str, ...]:
-        return ("_loop",)
+        return ("_loop", "_patches")
 
     def _begin(self, last: int, *, is_first_on_host: bool) -> None:
         self._end()  # of an earlier run that raised
@@ -74,6 +76,9 @@ class Tracker:
         return {}
 
     def _end(self) -> None:
+        patches, self._patches = self._patches, None
+        if patches:
+            patches.undo()
         loop, self._loop = self._loop, None
         if loop:
             loop.end()
