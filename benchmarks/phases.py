@@ -14,7 +14,7 @@ from unittest import mock
 
 from harness import header, row
 from opentelemetry_instrumentation_matcha._energy.attribution import Attribution
-from opentelemetry_instrumentation_matcha._meter import Meter
+from opentelemetry_instrumentation_matcha._meter.meter import Meter
 from support.bench import Bench
 from support.loads import FOUR, REPLAY, STALLS, Score, outcomes, replay, run_phases
 

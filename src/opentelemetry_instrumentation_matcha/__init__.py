@@ -13,9 +13,11 @@ from ._version import __version__
 TYPE_CHECKING = False  # importing typing would be most of this package's import time
 if TYPE_CHECKING:
     from . import callbacks
-    from ._benchmark import BenchmarkResult, benchmark
-    from ._instrumentor import MatchaInstrumentor
-    from ._session import GpuStats, Session, SessionResult, StepResult, record, session
+    from ._runtime.benchmark import BenchmarkResult, benchmark
+    from ._runtime.instrumentor import MatchaInstrumentor
+    from ._runtime.session.api import Session, session
+    from ._runtime.session.recording import record
+    from ._runtime.session.results import GpuStats, SessionResult, StepResult
 
 __all__ = [
     "BenchmarkResult",
@@ -30,7 +32,7 @@ __all__ = [
     "record",
     "session",
 ]
-_HOMES = {"MatchaInstrumentor": "._instrumentor", "BenchmarkResult": "._benchmark", "benchmark": "._benchmark"}
+_HOMES = {"MatchaInstrumentor": "instrumentor", "BenchmarkResult": "benchmark", "benchmark": "benchmark"}
 
 
 def __getattr__(name: str) -> object:
@@ -39,7 +41,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "callbacks":
         return importlib.import_module(".callbacks", __name__)
-    home = importlib.import_module(_HOMES.get(name, "._session"), __name__)
+    home = importlib.import_module(f"._runtime.{_HOMES.get(name, 'session')}", __name__)
     return globals().setdefault(name, getattr(home, name))
 
 

@@ -22,8 +22,8 @@ from unittest import mock
 from ._devices import Backend, LostError
 from ._devices.simulated import IDLE_W, SimulatedBackend, SimulatedDevice, simulated_uuid
 from ._energy.curve import Curve
-from ._instrumentor import MatchaInstrumentor
 from ._meter.manual_clock import ManualClock
+from ._runtime.instrumentor import MatchaInstrumentor
 
 __all__ = ["SimulatedGpu", "Simulation", "simulate"]
 

@@ -9,15 +9,15 @@ import types
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
-from opentelemetry_instrumentation_matcha import _holds
-from opentelemetry_instrumentation_matcha._benchmark.waiting import wait_for_devices
-from opentelemetry_instrumentation_matcha._meter import StepSource
+from meter.test_gpu import has_gpu
+from opentelemetry_instrumentation_matcha._meter.progress import StepSource
+from opentelemetry_instrumentation_matcha._runtime import holds as _holds
+from opentelemetry_instrumentation_matcha._runtime.benchmark.waiting import wait_for_devices
 from opentelemetry_instrumentation_matcha._steps.loop import Loop
 from support.bench import ENERGY
 from support.calls import assert_covers, kernel
 from support.jobs import ROOT
 from support.nvml import IDLE_W
-from test_gpu import has_gpu
 
 
 def test_a_session_gets_its_energy_but_no_step_or_value(bench):

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._cli import main
-from opentelemetry_instrumentation_matcha._settings import KernelSteps, parse_setting
+from opentelemetry_instrumentation_matcha._runtime.settings import KernelSteps, parse_setting
 from support.bench import ENERGY
 from support.capture import APPORTIONED
 from support.jobs import MATCHA

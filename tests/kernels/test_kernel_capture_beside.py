@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
-from opentelemetry_instrumentation_matcha._kernels.capture import output
+from opentelemetry_instrumentation_matcha._runtime.kernel_capture import output
 from support.bench import ENERGY
 from support.calls import assert_covers, kernel
 from support.capture import APPORTIONED, is_profiling

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
+from meter.test_gpu import pytestmark  # noqa: F401
 from support.jobs import MATCHA
-from test_gpu import pytestmark  # noqa: F401
 
 TRAIN = """
     import sys, torch

@@ -2,12 +2,7 @@
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._kernels.capture import (
-    aggregates,
-    archive,
-    output,
-    schedule,
-)
+from opentelemetry_instrumentation_matcha._runtime.kernel_capture import aggregates, archive, output, schedule
 from support.capture import APPORTIONED, is_profiling
 
 pytestmark = pytest.mark.torch

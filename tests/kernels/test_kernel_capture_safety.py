@@ -7,13 +7,9 @@ import threading
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
-from opentelemetry_instrumentation_matcha import _holds
-from opentelemetry_instrumentation_matcha._kernels.capture import (
-    capture,
-    output,
-    profiler,
-)
 from opentelemetry_instrumentation_matcha._meter.manual_clock import ManualClock
+from opentelemetry_instrumentation_matcha._runtime import holds as _holds
+from opentelemetry_instrumentation_matcha._runtime.kernel_capture import capture, output, profiler
 from support.capture import is_profiling
 from support.jobs import eventually
 

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
+from meter.test_gpu import has_gpu
 from opentelemetry_instrumentation_matcha._kernels.counters import collection, ncu
 from support.jobs import MATCHA
 from support.kernel_commands import run_kernels
 from support.ncu import StandIn
-from test_gpu import has_gpu
 
 NO_PERMISSION = "ERR_NVGPUCTRPERM - The user does not have permission to access NVIDIA GPU Performance Counters"
 REAL = shutil.which("ncu")

@@ -10,9 +10,9 @@ import sys
 from collections.abc import Sequence
 from types import ModuleType
 
-from .._arguments import with_command_apart
+from .._messages import CommandError, say
+from .._runtime.arguments import with_command_apart
 from .._version import __version__
-from .messages import CommandError, say
 
 _COMMANDS = {
     "run": "Run a command and report its total GPU energy",

@@ -8,13 +8,13 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._runfile.reader import RunFileError
-from .._runfile.summary import RunSummary, summarize_runs
-from .diff_change import gate_failure
-from .diff_json import as_json
-from .diff_tables import side_by_side, sweep
-from .messages import CommandError, say
-from .results import show
+from .._analysis.comparison import gate_failure
+from .._analysis.summary import RunSummary, summarize_runs
+from .._messages import CommandError, say
+from .._records.reader import RunFileError
+from .._views.diff_json import as_json
+from .._views.diff_tables import side_by_side, sweep
+from .._views.results import show
 
 _NAMING_LABELS = ("config", "name", "variant")
 

@@ -6,8 +6,8 @@ import argparse
 import re
 from typing import Any
 
-from .._settings import parse_setting
-from .messages import CommandError
+from .._messages import CommandError
+from .._runtime.settings import parse_setting
 
 
 def parsed(name: str, raw: object, flag: str) -> Any:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from .wrapper import add_arguments, measure
+from .._wrapper import add_arguments, measure
 
 __all__ = ["add_arguments", "run"]
 

@@ -10,7 +10,7 @@ import os
 import re
 from pathlib import Path
 
-from .messages import CommandError, say
+from .._messages import CommandError, say
 
 _SKILL = Path("matcha-energy", "SKILL.md")
 _TARGETS = (Path(".agents", "skills"), Path(".claude", "skills"))

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import os
 
-from .._steps.logs import LogParser
-from . import wrapper
-from .messages import CommandError, say
+from .. import _wrapper as wrapper
+from .._messages import CommandError, say
+from .._wrapper.logs import LogParser
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,9 +6,9 @@ import math
 import threading
 from typing import NamedTuple
 
+from .._job.framework import is_in_backward, may_queue_work, wait_for_torch
 from .._log import warn_once
 from .clock import Clock
-from .framework import is_in_backward, may_queue_work, wait_for_torch
 
 
 class Lag(NamedTuple):

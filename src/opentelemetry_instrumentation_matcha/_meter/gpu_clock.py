@@ -17,10 +17,10 @@ from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from .._job.framework import TorchView, has_other_framework, initialized_cuda
 from .boundaries import NO_LAG, Boundaries, Lag, warn_of_host_clock
 from .clock import Clock, Task
 from .cuda_driver import CudaDriver
-from .framework import TorchView, has_other_framework, initialized_cuda
 from .graph_capture import GraphCaptures
 from .sensor import drain
 

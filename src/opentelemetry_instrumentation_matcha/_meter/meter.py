@@ -12,8 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from .._energy import PATIENCE_S, Lessons
+from .._energy.tariff import Tariff
 from .._log import Contained, warn_once
-from .._tariff import Tariff
 from .boundaries import Boundaries
 from .clock import Clock, Task
 from .intake import Intake

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from .._devices import Identity, Status
-from .._tariff import Tariff
+from .._energy.tariff import Tariff
 from .roster import Scope, Selection
 from .sensor import Account, Sensor, weakest_source
 from .window import GpuUse, Measurement, host_energy_j

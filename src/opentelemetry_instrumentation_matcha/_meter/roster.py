@@ -13,14 +13,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._devices import Backend, find_by_uuid
+from .._job import launchers as job
+from .._job import processes
+from .._job.claims import Claims
+from .._job.framework import TorchView
+from .._job.inventory import Found, Inventory
+from .._job.lineage import Lineage, Role
 from .._log import warn_once
-from .._settings import REPLAYED_VARIABLE, Settings
-from . import job, processes
-from .claims import Claims
+from .._runtime.settings import REPLAYED_VARIABLE, Settings
 from .clock import Clock, Task
-from .framework import TorchView
-from .inventory import Found, Inventory
-from .lineage import Lineage, Role
 from .progress import Progress
 from .sensor import Sensor
 

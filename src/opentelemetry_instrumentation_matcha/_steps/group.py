@@ -6,7 +6,10 @@ from collections.abc import Callable
 
 from opentelemetry.context import Context, get_current
 
-from .._meter import Activity, Measurement, StepSource, StepTally, Timing, Window
+from .._energy import Activity
+from .._meter.period import StepTally
+from .._meter.progress import StepSource
+from .._meter.window import Measurement, Timing, Window
 
 Record = Callable[["Steps", Measurement], object]
 

@@ -10,9 +10,12 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 
-from .._meter import MOST_VALUES, Meter, StepSource, Window
+from .._meter.meter import Meter
+from .._meter.progress import StepSource
+from .._meter.values import MOST_VALUES
+from .._meter.window import Window
+from .._wrapper.logs import Report
 from .group import Allowance, Record, Steps, histogram_allowance
-from .logs import Report
 
 TOGETHER_S = 0.005
 """Lines closer than this arrived together."""

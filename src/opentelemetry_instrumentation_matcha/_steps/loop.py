@@ -10,7 +10,12 @@ import threading
 from collections.abc import Mapping
 from typing import Protocol
 
-from .._meter import Activity, Measurement, Meter, Progress, Scope, StepSource, Timing, ValueLog, Window
+from .._energy import Activity
+from .._meter.meter import Meter
+from .._meter.progress import Progress, StepSource
+from .._meter.roster import Scope
+from .._meter.values import ValueLog
+from .._meter.window import Measurement, Timing, Window
 from .group import Allowance, Steps, histogram_allowance
 from .numbers import plain_values
 from .updates import UpdateLog

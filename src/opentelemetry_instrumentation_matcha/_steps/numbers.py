@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from .._log import warn_once
-from .._meter import MOST_VALUES, TOKENS
+from .._meter.values import MOST_VALUES, TOKENS
 
 _LONGEST_NAME = 64
 _UNSAFE = re.compile(r"[^a-z0-9_]+")

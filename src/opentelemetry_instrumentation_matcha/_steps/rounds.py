@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from opentelemetry.context import Context
 
-from .._meter import Progress
+from .._meter.progress import Progress
 from .updates import INTERRUPTION, Entry, UpdateLog
 
 _QUIET_S = 2.0  # a round that no optimizer has joined for this long is over

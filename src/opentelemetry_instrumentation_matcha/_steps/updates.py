@@ -8,7 +8,8 @@ from collections.abc import Callable
 
 from opentelemetry.context import Context, get_current
 
-from .._meter import Meter, Progress
+from .._meter.meter import Meter
+from .._meter.progress import Progress
 
 Entry = tuple[float, int, Context | None]
 """The time, the optimizer's id, and the job's current context, or None if the optimizer was only built."""

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from .._meter import Meter, Progress, StepSource
+from .._meter.meter import Meter
+from .._meter.progress import Progress, StepSource
 from .group import Record, Steps, histogram_allowance
 from .rounds import Boundary, Interruption, Rounds
 from .updates import UpdateLog

@@ -7,16 +7,16 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import _holds
 from .._hints import install_extra
-from .._session import Session, SessionResult, StepResult
-from .._session.api import Gpus, session_keywords
-from .._session.measuring import Measuring
-from .._session.step import MarkedStep
+from .._outputs.summary import summary_line
+from .._runtime import holds as _holds
+from .._runtime.session.api import Gpus, Session, session_keywords
+from .._runtime.session.measuring import Measuring
+from .._runtime.session.results import SessionResult, StepResult
+from .._runtime.session.step import MarkedStep
 from .._steps.frameworks import FrameworkWatch, end_callbacks_on_errors
 from .._steps.frameworks.tracker import Tracker
 from .._steps.loop import Loop
-from .._telemetry import summary_line
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ import importlib
 from typing import Any
 
 from ..._kernels.errors import KernelFileError
-from ..messages import CommandError
+from ..._messages import CommandError
 
 _COMMANDS = {
     "summary": "Sum up a torch.profiler trace by kernel, operator, scope and call site",

@@ -13,10 +13,10 @@ from ..._kernels.counters.model import Profile
 from ..._kernels.counters.pages import add_page, is_same_pass, read_csv
 from ..._kernels.counters.report import is_report, read_report
 from ..._kernels.traces import read_trace
-from ..._runfile.errors import RunFileError
-from ..._runfile.lines import Lines
-from ..messages import CommandError, say
-from ..results import show
+from ..._messages import CommandError, say
+from ..._records.errors import RunFileError
+from ..._records.lines import Lines
+from ..._views.results import show
 from . import counters_pass
 from .counters_json import as_json
 from .counters_text import as_text

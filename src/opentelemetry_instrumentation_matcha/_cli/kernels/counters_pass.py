@@ -14,8 +14,8 @@ from ..._kernels.counters import ncu
 from ..._kernels.counters.collection import Bounds, Outcome, collect
 from ..._kernels.counters.model import Profile
 from ..._kernels.counters.report import read_report
-from ..messages import CommandError, say
-from ..wrapper.child import original_environment, status_of
+from ..._messages import CommandError, say
+from ..._wrapper.child import original_environment, status_of
 from .terminal import between
 
 _LAUNCHES, _MOST_LAUNCHES = 20, 1000

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ..._kernels.counters.join import Join, Traced
 from ..._kernels.counters.model import Instruction, Kernel, Listing, samples_in
-from ..diff_cells import UNKNOWN
-from ..messages import printable
+from ..._messages import printable
+from ..._views.cells import UNKNOWN
 from .terminal import clip, table
 
 _LINES = {

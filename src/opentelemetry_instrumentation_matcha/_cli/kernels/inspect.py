@@ -7,8 +7,8 @@ import re
 from pathlib import Path
 
 from ..._kernels.binaries import Selection, read_binary
-from ..messages import say
-from ..results import show
+from ..._messages import say
+from ..._views.results import show
 from .inspect_json import as_json
 from .inspect_text import as_text
 from .terminal import pattern

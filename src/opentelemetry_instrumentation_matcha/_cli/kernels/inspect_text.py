@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ..._kernels.binaries import Code, Instruction, Kernel, Place
-from ..diff_cells import UNKNOWN
-from ..messages import printable
+from ..._messages import printable
+from ..._views.cells import UNKNOWN
 from .terminal import clip, table
 
 _HEADINGS = ("arch", "registers", "spill stores", "spill loads", "stack", "shared", "instructions", "tensor", "kernel")

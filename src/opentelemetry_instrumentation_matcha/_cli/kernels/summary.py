@@ -11,11 +11,11 @@ from ..._kernels.traces import Kind, Trace, read_trace
 from ..._kernels.traces.apportion import SHORTEST_WINDOW_S, Apportioned
 from ..._kernels.traces.measured import NotMeasuredError, check_run, measured_energy
 from ..._kernels.traces.summary import summarize
-from ..._runfile.reader import RunFileError
-from ..._runfile.records import Fields
-from ..._settings import parse_setting
-from ..messages import CommandError, say
-from ..results import show
+from ..._messages import CommandError, say
+from ..._outputs.records import Fields
+from ..._records.reader import RunFileError
+from ..._runtime.settings import parse_setting
+from ..._views.results import show
 from .summary_tables import as_text
 from .terminal import between
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ..._runfile.records import Fields
-from ..diff_cells import UNKNOWN
-from ..messages import printable
+from ..._messages import printable
+from ..._outputs.records import Fields
+from ..._views.cells import UNKNOWN
 from .terminal import clip, table
 
 Columns = Mapping[str, Callable[[Fields], str]]

@@ -6,7 +6,7 @@ import argparse
 import re
 from collections.abc import Callable, Sequence
 
-from ..messages import printable
+from ..._messages import printable
 
 
 def pattern(text: str) -> re.Pattern[str]:

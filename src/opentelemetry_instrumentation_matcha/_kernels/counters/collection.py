@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from ..._meter.lineage import OWNER_VARIABLE
-from ..._settings import REPLAYED_VARIABLE
+from ..._job.lineage import OWNER_VARIABLE
+from ..._runtime.settings import REPLAYED_VARIABLE
 from ..errors import KernelFileError
 from . import ncu
 from .metrics import BANK_CONFLICTS_METRIC

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from ..._runfile import fields
-from ..._runfile.reader import START_TYPES, Record, RunFileError, find_files, read_records
+from ..._records import fields
+from ..._records.reader import START_TYPES, Record, RunFileError, find_files, read_records
 from .model import Trace
 
 _LEAST_COVERAGE = 0.99

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from ..._runfile.records import Fields, known
+from ..._outputs.records import Fields, known
 from ..occupancy import Multiprocessor, Occupancy, theoretical_occupancy
 from .apportion import Apportioned
 from .busy import Busy, busy_ns, by_device, span_ns

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..._meter import StepSource
+from ..._meter.progress import StepSource
 from ..._patches import Patches
 from .tracker import Tracker, guarded
 

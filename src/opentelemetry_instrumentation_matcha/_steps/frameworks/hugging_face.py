@@ -10,7 +10,8 @@ from typing import Any
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
 from ..._log import Contained
-from ..._meter import TOKENS, StepSource
+from ..._meter.progress import StepSource
+from ..._meter.values import TOKENS
 from ..._patches import Patches
 from .tracker import Tracker, calling_list, guarded, needs_tracker
 

@@ -13,7 +13,7 @@ from keras.callbacks import Callback, CallbackList
 from keras.optimizers.schedules import LearningRateSchedule
 
 from ..._log import Contained
-from ..._meter import StepSource
+from ..._meter.progress import StepSource
 from ..._patches import Patches
 from . import FrameworkWatch
 from .tracker import Tracker, calling_list, guarded, needs_tracker

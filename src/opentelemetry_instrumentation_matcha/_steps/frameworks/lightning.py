@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 from ..._log import Contained
-from ..._meter import StepSource
+from ..._meter.progress import StepSource
 from ..._patches import Patches
 from .tracker import Tracker, guarded, needs_tracker
 

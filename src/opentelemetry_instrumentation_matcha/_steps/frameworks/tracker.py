@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from ..._log import report_bug
-from ..._meter import StepSource
+from ..._meter.progress import StepSource
 from ..._patches import Patches
 from ..loop import Loop
 from . import FrameworkWatch

@@ -7,8 +7,12 @@ import math
 import threading
 from collections.abc import Callable
 
+from ..._energy import Activity
 from ..._log import warn_once
-from ..._meter import Activity, Measurement, Meter, PhaseName, Progress, Timing, Window
+from ..._meter.meter import Meter
+from ..._meter.period import PhaseName
+from ..._meter.progress import Progress
+from ..._meter.window import Measurement, Timing, Window
 from ..group import Allowance
 
 Record = Callable[[PhaseName, Measurement], None]

@@ -1,0 +1,1 @@
+"""What a run means. These are pure functions from records to results."""

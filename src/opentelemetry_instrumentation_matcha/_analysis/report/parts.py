@@ -1,0 +1,179 @@
+"""Where the energy went: parts that add up to the total, and parts of those that add up to them."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, cast
+
+from ..._outputs.phases import OTHER_PHASES
+from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN
+from ..._views.report import words
+from ..detail import DetailedProcess, SpanLog
+from ..summary import RunSummary
+from .gpus import Gpu
+
+_MOST_NAMES = 8  # in one list of parts; the smaller ones join its remainder
+_ASIDES = {EVAL_SPAN: ("evaluation", "evaluation"), CHECKPOINT_SPAN: ("checkpoint", "checkpoints")}
+_PHASES = {f"train.{name}": name for name in ("data", "forward", "backward", "optimizer")}
+_PHASES_LAG_S = 2.0  # how far their running totals may trail the steps
+_STAMP_ERROR_S = 0.002
+_CRUMB = 1e-6  # of the whole: what rounding leaves over
+
+
+class Part(NamedTuple):
+    kind: str
+    name: str
+    energy_j: float
+    parts: Sequence[Part] = ()
+    relative_error: float | None = None
+
+
+class _Span(NamedTuple):
+    start: float
+    end: float
+    name: str
+    energy_j: float
+
+
+def parts_of(run: RunSummary, processes: Sequence[DetailedProcess], gpus: Sequence[Gpu]) -> list[Part]:
+    """The split of `matcha diff`, with what is known of its rest spelt out."""
+    total_j, split = run.total_energy_j, run.split
+    if not total_j:
+        return []
+    if run.total_is_from_steps:
+        return [Part("steps", "steps", total_j, _phases(run, total_j))]
+    if not split:
+        return _filled(total_j, _named(_sums(_outside_steps(run, processes))), "the rest") or [
+            Part("other", "the whole run", total_j)
+        ]
+    begun = run.steps.measured_from if split.startup_j is not None else -math.inf
+    outside = _outside_steps(run, processes)
+    early = _named(_sums(span for span in outside if (span.start + span.end) / 2 < begun))
+    late = _named(_sums(span for span in outside if (span.start + span.end) / 2 >= begun))
+    # The start-up is estimated, so it gives way to spans that were measured.
+    startup_j, shortfall_j = split.startup_j or 0.0, sum(part.energy_j for part in late) - split.rest_j
+    moved_j = min(startup_j, max(0.0, shortfall_j)) if run.finished else 0.0
+    startup_j, rest_j = startup_j - moved_j, split.rest_j + moved_j
+    parts = [
+        Part("startup", "start-up", startup_j, _filled(startup_j, early, "other")),
+        Part("steps", "steps", split.steps_j, _phases(run, split.steps_j)),
+    ]
+    spanned = {process.gpu_key(index) for process in processes for index in process.spans}
+    bystanders = [gpu for gpu in gpus if gpu.key not in run.steps.gpu_keys | spanned]
+    if joules := sum(_energy_after(gpu, begun) for gpu in bystanders):
+        late.append(Part("stepless_gpus", "GPUs without steps", joules))
+    unnamed = ["start-up"] * (split.startup_j is None) + ["unmeasured steps"] * _has_unmeasured_steps(run)
+    rest = words.listed([*unnamed, "the rest"])
+    parts += _filled(rest_j, late, rest) or [Part("other", rest, rest_j)]
+    return [part for part in parts if part.energy_j > total_j * _CRUMB]
+
+
+def _has_unmeasured_steps(run: RunSummary) -> bool:
+    """A step has no energy if one of its GPUs gave no readings, so what the others used in it is left over."""
+    ranks = (cast("DetailedProcess", rank) for stretch in run.steps.stretches for rank in stretch.counted_j)
+    return run.total_has_gaps and any(
+        math.isnan(joules) and end - seconds / 2 > rank.steps.measured_from
+        for rank in ranks
+        for joules, end, seconds in zip(rank.steps.energy_j, rank.step_ends, rank.step_seconds, strict=True)
+    )
+
+
+def _energy_after(gpu: Gpu, time: float) -> float:
+    return max(0.0, (gpu.energy_j or 0.0) - (gpu.trace.joules_until(time) if gpu.trace else 0.0))
+
+
+def _filled(whole_j: float, parts: Sequence[Part], remainder: str) -> list[Part]:
+    """With the remainder as a last part. Parts that exceed the whole, as a killed run's may, shrink to fit it."""
+    if not (parts_j := math.fsum(part.energy_j for part in parts)):
+        return []
+    if parts_j > whole_j * (1 - _CRUMB):
+        return [part._replace(energy_j=part.energy_j * whole_j / parts_j) for part in parts]
+    return [*parts, Part("other", remainder, whole_j - parts_j)]
+
+
+def _named(sums: Mapping[str, float], kind: str = "span") -> list[Part]:
+    """The largest, in the order in which they first came."""
+    kept = set(sorted(sums, key=lambda name: (name not in _ASIDES, -sums[name]))[:_MOST_NAMES])
+    return [Part(*_ASIDES.get(name, (kind, name)), joules) for name, joules in sums.items() if name in kept and joules]
+
+
+def _sums(spans: Iterable[_Span]) -> dict[str, float]:
+    sums: dict[str, float] = collections.defaultdict(float)
+    for span in spans:
+        sums[span.name] += span.energy_j
+    return sums
+
+
+def _phases(run: RunSummary, steps_j: float) -> list[Part]:
+    sums: dict[str, float] = collections.defaultdict(float)
+    errors_j: dict[str, float] = collections.defaultdict(float)  # NaN where any rank's is unknown
+    for stretch in run.steps.stretches:
+        for rank, counted_j in stretch.counted_j.items():
+            process = cast("DetailedProcess", rank)
+            if not (process.phases.energy_j and (covered_j := _covered_by_phases(process, run))):
+                continue
+            for name, joules in process.phases.energy_j.items():
+                shown, error = _PHASES.get(name, name), process.phases.relative_errors.get(name)
+                own_j = joules * counted_j / covered_j  # less, where another rank measured the same GPU
+                sums[shown] += own_j
+                errors_j[shown] += math.nan if error is None else own_j * error
+    sums.pop(OTHER_PHASES, None)  # it joins the remainder
+    errors = {
+        _ASIDES[name][1] if name in _ASIDES else name: errors_j[name] / joules
+        for name, joules in sums.items()
+        if joules and errors_j[name] >= 0
+    }
+    parts = [part._replace(relative_error=errors.get(part.name)) for part in _named(sums, "phase")]
+    return _filled(steps_j, parts, OTHER_PHASES)
+
+
+def _covered_by_phases(process: DetailedProcess, run: RunSummary) -> float:
+    """The energy of the steps that its phases' totals hold. A job that has not ended has written a few more steps."""
+    log, until = process.steps, process.phases.until + _STAMP_ERROR_S
+    last_began = log.end - process.step_seconds[-1]
+    trails = not (run.finished or process.finished) and last_began < until + _PHASES_LAG_S
+    rows = bisect.bisect(process.step_ends, until) if trails else len(log.energy_j)
+    return math.fsum(filter(math.isfinite, log.energy_j[:rows]))
+
+
+def _outside_steps(run: RunSummary, processes: Sequence[DetailedProcess]) -> list[_Span]:
+    """Spans that share no time with a step, nor on any one GPU with each other."""
+    leads = [cast("DetailedProcess", stretch.ranks[0]) for stretch in run.steps.stretches]
+    by_gpu: dict[str, list[_Span]] = collections.defaultdict(list)
+    for process in processes:
+        steppers = [process] if process.step_ends else leads
+        for index, log in process.spans.items():
+            spans = (span for span in _spans(log) if not any(_meets_a_step(span, one) for one in steppers))
+            by_gpu[process.gpu_key(index)] += spans
+    return [span for spans in by_gpu.values() for span in _outermost(spans)]
+
+
+def _meets_a_step(span: _Span, process: DetailedProcess) -> bool:
+    """Whether either holds the other's middle, which clocks that differ a little do not bring about."""
+    ends, seconds = process.step_ends, process.step_seconds
+    first = bisect.bisect_right(ends, span.start)
+    middle = (span.start + span.end) / 2
+    return any(
+        span.start < ends[row] - seconds[row] / 2 < span.end or ends[row] - seconds[row] < middle < ends[row]
+        for row in range(first, min(first + 2, len(ends)))
+    )
+
+
+def _spans(log: SpanLog) -> Iterator[_Span]:
+    return map(_Span, log.starts, log.ends, log.names, log.energy_j)
+
+
+def _outermost(spans: Iterable[_Span]) -> Iterator[_Span]:
+    """Each for the share of its time that no earlier one has. One that wraps an evaluation or checkpoint gives way."""
+    ordered = sorted(spans, key=lambda span: (span.start, -span.end))
+    asides = [(span.start + span.end) / 2 for span in ordered if span.name in _ASIDES]
+    reached = -math.inf
+    for span in ordered:
+        wraps = bisect.bisect(asides, span.start) < bisect.bisect(asides, span.end) and span.name not in _ASIDES
+        if span.end > reached and not wraps:
+            share = 1.0 if span.start >= reached else (span.end - reached) / (span.end - span.start)
+            yield span._replace(energy_j=span.energy_j * share)
+            reached = span.end

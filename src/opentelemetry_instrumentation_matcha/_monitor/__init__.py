@@ -1,0 +1,1 @@
+"""What `matcha monitor` watches."""

@@ -1,0 +1,135 @@
+"""All that the monitor knows at one moment. None is unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .._devices import Details, Identity, Status
+
+Problem = Literal["lost", "no answer"]
+Series = Sequence[float | None]
+"""A value for each second, the latest last."""
+
+
+class Process(NamedTuple):
+    pid: int
+    user: str | None = None
+    command: str | None = None
+    cpu_utilization: float | None = None  # 1 is a whole core
+    host_memory_bytes: int | None = None
+    elapsed_s: float | None = None
+    gpu_memory_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """Or a TPU."""
+
+    index: int
+    identity: Identity | None = None
+    problem: Problem | None = None
+    power_w: float | None = None  # over the last second
+    sustained_power_w: float | None = None  # over the last ten
+    energy_j: float | None = None
+    energy_source: str | None = None
+    incomplete: bool = False  # its energy leaves out a time when it gave no readings
+    status: Status = field(default_factory=Status)
+    details: Details = field(default_factory=Details)
+    processes: Sequence[Process] = ()
+    idle: bool = False
+    deviation: float | None = None  # from the median of its peers, as a fraction
+    straggler: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.identity.kind.upper() if self.identity else "GPU"
+
+    @property
+    def throttled(self) -> list[str]:
+        return [reason for reason, is_active in self.status.throttled.items() if is_active]
+
+
+class Host(NamedTuple):
+    cpu_count: int | None = None
+    cpu_utilization: float | None = None  # 1 is every core
+    load_average: float | None = None
+    memory_used_bytes: int | None = None
+    memory_total_bytes: int | None = None
+
+
+class Run(NamedTuple):
+    state: Literal["waiting", "running", "silent", "finished"] = "waiting"
+    problem: str | None = None
+    run_id: str | None = None
+    age_s: float | None = None  # of its latest record
+    step: int | None = None
+    energy_per_step_j: float | None = None
+    step_duration_s: float | None = None
+    step_gpus: int | None = None  # how many that energy is summed over
+    train_metrics: Mapping[str, float] = {}
+    gpu_keys: frozenset[str] = frozenset()  # UUIDs, else `host/index`
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    time: float  # Unix
+    hostname: str
+    elapsed_s: float  # the time that the energies cover
+    gpus: Sequence[Gpu]
+    host: Host = field(default_factory=Host)
+    run: Run | None = None
+    problem: str | None = None  # why devices are missing
+    is_ready: bool = True  # the sensors and the run file have had time to give their first figures
+    peak_power_w: float | None = None
+    second: int = 0  # the number of the latest in the history
+    history: Mapping[str | int, Series] = field(default_factory=dict)  # by quantity, and each GPU's power by its index
+
+    @property
+    def kind(self) -> str:
+        return "TPU" if {gpu.kind for gpu in self.gpus} == {"TPU"} else "GPU"
+
+    @property
+    def power_w(self) -> float | None:
+        """Unknown while a GPU does not answer, since the others would pass for all."""
+        return None if any(gpu.problem for gpu in self.gpus) else total(gpu.power_w for gpu in self.gpus)
+
+    @property
+    def power_limit_w(self) -> float | None:
+        limits = [gpu.status.power_limit_w for gpu in self.gpus if gpu.power_w]
+        return total(limits) if all(limits) else None
+
+    @property
+    def energy_j(self) -> float | None:
+        return total(gpu.energy_j for gpu in self.gpus)
+
+    @property
+    def incomplete(self) -> bool:
+        return any(gpu.incomplete for gpu in self.gpus)
+
+    @property
+    def utilization(self) -> float | None:
+        return mean(gpu.status.utilization for gpu in self.gpus)
+
+    @property
+    def memory_used_bytes(self) -> float | None:
+        return total(gpu.status.memory_used_bytes for gpu in self.gpus)
+
+    @property
+    def memory_total_bytes(self) -> float | None:
+        return total(gpu.status.memory_total_bytes for gpu in self.gpus)
+
+
+def total(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return sum(known) / len(known) if known else None
+
+
+def share(part: float | None, whole: float | None) -> float | None:
+    return part / whole if part is not None and whole else None

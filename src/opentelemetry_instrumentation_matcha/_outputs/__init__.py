@@ -1,0 +1,1 @@
+"""Where a measurement goes: spans, metrics, the run file and Python results."""

@@ -1,0 +1,46 @@
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any
+
+from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
+
+from .._log import Contained, warn_once
+from . import holds as _holds
+from .last_exports import last_exports
+from .runtime import Runtime
+
+
+class MatchaInstrumentor(BaseInstrumentor):
+    """Puts GPU energy on spans and metrics. ``opentelemetry-instrument`` calls it for you.
+
+    ``instrument()`` takes ``tracer_provider`` and ``meter_provider``, and each setting of
+    :mod:`~opentelemetry_instrumentation_matcha.environment_variables` in lower case. Without providers it uses the
+    global ones, even if they are installed later. It never raises. ``uninstrument()`` ends the run and removes
+    every hook and thread.
+
+    Example::
+
+        MatchaInstrumentor().instrument(labels={"config": "baseline"})
+    """
+
+    _runtime: Runtime | None = None  # on the class, because this is a singleton whose __init__ runs on each call
+
+    def instrumentation_dependencies(self) -> Collection[str]:
+        return []  # the GPU metrics need no framework
+
+    def _instrument(self, **kwargs: Any) -> None:
+        with Contained("starting"):
+            self._runtime, is_new = _holds.hold(kwargs)
+            self._runtime.watch_for_steps()
+            if kwargs and not is_new:
+                warn_once("settings", "a session began this run, so the arguments of instrument() are ignored")
+
+    def _uninstrument(self, **kwargs: Any) -> None:
+        runtime, self._runtime = self._runtime, None
+        with Contained("stopping"):
+            if runtime:
+                runtime.stop_watching()
+                _holds.release(runtime)
+                if not _holds.current():
+                    last_exports.remove()

@@ -1,0 +1,35 @@
+"""The optimizers' steps as they happen. Their spans are numbered later, on the settling task, by the same rule."""
+
+from __future__ import annotations
+
+from collections import deque
+
+from ..._meter.meter import Meter
+from ..._meter.progress import Progress
+from ..._steps.rounds import Rounds
+from ..._steps.updates import Entry, UpdateLog
+
+_RECENT_STEPS = 16
+
+
+class LiveRounds:
+    def __init__(self, meter: Meter, progress: Progress) -> None:
+        self._log = UpdateLog(meter, progress)
+        self._rounds = Rounds(self._log, progress)
+        self._number = self._updates = self._fewest = 0
+        self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)  # how many updates each had
+
+    def ended_by(self, entry: Entry) -> int | None:
+        """The step that an update seems to end, because a recent one had no more. A later one may yet join it."""
+        time, _, context = entry
+        self._log.entries.append(entry)
+        self._log.count += 1
+        list(self._rounds.boundaries(time, flushing=False))
+        if context is None or not (latest := self._rounds.open) or latest.time != time:
+            return None
+        if latest.number != self._number:
+            if self._updates:
+                self._recent.append(self._updates)
+            self._number, self._fewest, self._updates = latest.number, min(self._recent, default=0), 0
+        self._updates += 1
+        return self._number if self._updates >= self._fewest else None

@@ -1,0 +1,155 @@
+"""Finds the job's providers, whenever it installs them, and gets what we hold to them before they flush or close."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, Protocol
+
+from opentelemetry import metrics, trace
+from opentelemetry.sdk.trace import SpanProcessor
+
+from .._log import Contained, warn_once
+from .._outputs import sdk_internals
+from .._patches import Patches
+from .last_exports import last_exports
+
+_attaching = Contained("attaching to a provider")
+_draining = Contained("flushing")
+
+
+class Client(Protocol):
+    def use_tracer_provider(self, provider: trace.TracerProvider) -> None: ...
+
+    def use_meter_provider(self, provider: metrics.MeterProvider) -> None: ...
+
+    def flush(self, timeout_s: float) -> bool: ...
+
+    def finish(self) -> object: ...
+
+
+class Providers:
+    def __init__(self, client: Client, gate: SpanProcessor) -> None:
+        self.tracer_provider: Any = None
+        self.meter_provider: Any = None
+        self._client = client
+        self._gate = gate
+        self._patches = Patches()
+        self._attached = True
+
+    def attach(
+        self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None
+    ) -> None:
+        """Use the given providers, or else the global ones."""
+        self._run_first_at_exit()
+        self._find("tracer", tracer_provider, trace, self._use_tracer_provider)
+        self._find("meter", meter_provider, getattr(metrics, "_internal", metrics), self._use_meter_provider)
+        if logs := sdk_internals.logs_api():
+            with _attaching:
+                self._find("logger", None, logs, self._use_logger_provider)
+
+    def detach(self) -> None:
+        self._attached = False
+        atexit.unregister(self._finish_at_exit)
+        self._patches.undo()
+        sdk_internals.remove_span_processor(self.tracer_provider, self._gate)
+
+    def have_room(self) -> bool:
+        processors = sdk_internals.processors_of(self.tracer_provider, "traces")
+        return sdk_internals.batch_queues_have_room(p for p in processors if not last_exports.takes_everything(p))
+
+    def _find(self, signal: str, given: object, api: ModuleType, use: Callable[[Any], None]) -> None:
+        get_global = getattr(api, f"get_{signal}_provider")
+        provider = given or get_global()
+        placeholder = getattr(api, f"_PROXY_{signal.upper()}_PROVIDER", None)
+        if provider is not placeholder and not isinstance(provider, trace.ProxyTracerProvider):
+            with _attaching:
+                use(provider)
+            return
+        # The private setter also sees callers that imported the public one before we came.
+        name = f"_set_{signal}_provider" if hasattr(api, f"_set_{signal}_provider") else f"set_{signal}_provider"
+        install = getattr(api, name)
+
+        @functools.wraps(install)
+        def install_and_attach(*args: object, **kwargs: object) -> None:
+            nonlocal provider
+            install(*args, **kwargs)
+            if self._attached and provider is not get_global():
+                provider = get_global()
+                with _attaching:
+                    use(provider)
+
+        self._patches.replace(api, name, install_and_attach)
+
+    def _use_tracer_provider(self, provider: Any) -> None:
+        self.tracer_provider = provider
+        self._client.use_tracer_provider(provider)
+        if hasattr(provider, "add_span_processor"):
+            provider.add_span_processor(self._gate)
+        elif not isinstance(provider, trace.NoOpTracerProvider):
+            warn_once(
+                "processors", f"{type(provider).__name__} takes no span processors, so your spans carry no energy"
+            )
+        self._drain_before(provider)
+        self._watch_exports(provider, "traces", "add_span_processor")
+
+    def _use_meter_provider(self, provider: Any) -> None:
+        self.meter_provider = provider
+        self._client.use_meter_provider(provider)
+        self._drain_before(provider)
+        self._watch_exports(provider, "metrics")
+
+    def _use_logger_provider(self, provider: Any) -> None:
+        self._run_first_at_exit()
+        self._watch_exports(provider, "logs", "add_log_record_processor")
+
+    def _watch_exports(self, provider: Any, signal: str, adder: str = "") -> None:
+        """A job often adds its processors after it has installed their provider."""
+        last_exports.watch(provider, signal)
+        if add := getattr(provider, adder, None):
+
+            @functools.wraps(add)
+            def add_and_watch(*args: Any, **kwargs: Any) -> Any:
+                result = add(*args, **kwargs)
+                if self._attached:
+                    with _attaching:
+                        last_exports.watch(provider, signal)
+                return result
+
+            self._patches.replace(provider, adder, add_and_watch)
+
+    def _drain_before(self, provider: Any) -> None:
+        """Our processor is added after the job's, which would otherwise flush and close while we still held spans."""
+        self._run_first_at_exit()
+        if force_flush := getattr(provider, "force_flush", None):
+
+            @functools.wraps(force_flush)
+            def drain_and_flush(*args: Any, **kwargs: Any) -> Any:
+                timeout_ms = args[0] if args else kwargs.get("timeout_millis")
+                drained = False
+                with _draining:
+                    drained = self._client.flush((30_000 if timeout_ms is None else timeout_ms) / 1e3)
+                flushed = force_flush(*args, **kwargs)
+                return flushed if drained else False
+
+            self._patches.replace(provider, "force_flush", drain_and_flush)
+        if shutdown := getattr(provider, "shutdown", None):
+
+            @functools.wraps(shutdown)
+            def drain_and_shut_down(*args: Any, **kwargs: Any) -> Any:
+                self._client.finish()
+                return shutdown(*args, **kwargs)
+
+            self._patches.replace(provider, "shutdown", drain_and_shut_down)
+
+    def _run_first_at_exit(self) -> None:
+        """Handlers run in reverse, and a provider registered its own, unwrapped, when it was built."""
+        for handler in (last_exports.limit_shutdowns, self._finish_at_exit):
+            atexit.unregister(handler)
+            atexit.register(handler)
+
+    def _finish_at_exit(self) -> None:
+        last_exports.begin()
+        self._client.finish()

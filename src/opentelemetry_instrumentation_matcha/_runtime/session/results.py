@@ -1,0 +1,139 @@
+"""What a session gives back. The fields that usematcha had come first, in its order. None is unknown."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..._outputs.summary import plain_decimal
+
+
+@dataclass
+class GpuStats:
+    """One GPU's part. `idx` is as nvidia-smi numbers it."""
+
+    idx: int
+    energy_j: float
+    avg_power_w: float
+    peak_power_w: float
+
+    def _repr_html_(self) -> str:
+        return _html("GPU energy", [], [self])
+
+
+@dataclass
+class StepResult:
+    """One step. Until it is `settled`, its figures are an estimate from the readings so far."""
+
+    step: int
+    energy_j: float | None
+    duration_s: float
+    avg_power_w: float | None
+    peak_power_w: float | None
+    per_gpu: list[GpuStats] = field(default_factory=list)
+    settled: bool = True
+    tokens: int | None = None
+    cost: float | None = None
+    co2_g: float | None = None
+    energy_source: str | None = None
+    energy_error_j: float | None = None
+    attribution: str | None = None
+
+    def __post_init__(self) -> None:
+        self._settle: Callable[[float], StepResult | None] | None = None
+
+    @property
+    def energy_per_token_j(self) -> float | None:
+        return self.energy_j / self.tokens if self.energy_j is not None and self.tokens else None
+
+    def wait(self, timeout_s: float = 5.0) -> StepResult:
+        """The settled result, as on the step's span, or this one if that is not had in time.
+
+        It waits for the GPU to finish the step, and then for a power reading, which takes some tens of milliseconds.
+        """
+        return (self._settle and self._settle(timeout_s)) or self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_settle": None}
+
+    def _repr_html_(self) -> str:
+        rows = [
+            ("Energy", _figure(self.energy_j, "J") or "unknown"),
+            ("Duration", _figure(self.duration_s, "s")),
+            *_shared_rows(self),
+        ]
+        return _html(f"Step {self.step}" + ("" if self.settled else " (estimate)"), rows, self.per_gpu)
+
+
+@dataclass
+class SessionResult:
+    """A whole session, settled. The figures per step and per token leave out a warm-up step."""
+
+    gpu_name: str
+    total_energy_j: float | None
+    total_duration_s: float
+    avg_power_w: float | None
+    peak_power_w: float | None
+    total_samples: int
+    energy_source: str = "counter"
+    backend: str = "nvml"
+    per_gpu: list[GpuStats] = field(default_factory=list)
+    total_steps: int = 0
+    energy_per_step_j: float | None = None
+    total_tokens: int | None = None
+    energy_per_token_j: float | None = None
+    cost: float | None = None
+    co2_g: float | None = None
+    incomplete: bool = False
+    run_id: str | None = None
+    cpu_energy_j: float | None = None
+    dram_energy_j: float | None = None
+    energy_error_j: float | None = None
+
+    @property
+    def energy_wh(self) -> float | None:
+        return None if self.total_energy_j is None else self.total_energy_j / 3600
+
+    def _repr_html_(self) -> str:
+        total = self.energy_wh and f"{_figure(self.total_energy_j, 'J')} ({_figure(self.energy_wh, 'Wh')})"
+        rows = [
+            ("Energy", f"{total}{', incomplete' if self.incomplete else ''}" if total else "unknown"),
+            ("Duration", _figure(self.total_duration_s, "s")),
+            ("CPU energy", _figure(self.cpu_energy_j, "J")),
+            ("DRAM energy", _figure(self.dram_energy_j, "J")),
+            ("Steps", f"{self.total_steps:,}" if self.total_steps else None),
+            ("Energy per step", _figure(self.energy_per_step_j, "J")),
+            *_shared_rows(self),
+        ]
+        return _html(self.gpu_name or "No GPU", rows, self.per_gpu)
+
+
+def _shared_rows(result: StepResult | SessionResult) -> list[tuple[str, str | None]]:
+    return [
+        ("Error (95%)", (result.energy_error_j and f"± {_figure(result.energy_error_j, 'J')}") or None),
+        ("Energy per token", _figure(result.energy_per_token_j, "J")),
+        ("Mean power", _figure(result.avg_power_w, "W")),
+        ("Peak power", _figure(result.peak_power_w, "W")),
+        ("Cost", _figure(result.cost, "")),
+        ("CO₂", _figure(result.co2_g, "g")),
+        ("Source", result.energy_source),
+    ]
+
+
+def _figure(value: float | None, unit: str) -> str | None:
+    return None if value is None else f"{f'{value:,.0f}' if value >= 100 else plain_decimal(value)} {unit}".strip()
+
+
+def _html(title: str, rows: Iterable[tuple[str, str | None]], gpus: list[GpuStats]) -> str:
+    rows = list(rows)
+    for gpu in gpus if len(gpus) > 1 or not rows else ():
+        power = f"mean {_figure(gpu.avg_power_w, 'W')}, peak {_figure(gpu.peak_power_w, 'W')}"
+        rows.append((f"GPU {gpu.idx}", f"{_figure(gpu.energy_j, 'J')}, {power}"))
+    cells = "".join(
+        f'<tr><th style="text-align:left">{html.escape(name)}</th><td>{html.escape(text)}</td></tr>'
+        for name, text in rows
+        if text
+    )
+    return f'<table><caption style="text-align:left">{html.escape(title)}</caption>{cells}</table>'

@@ -1,0 +1,1 @@
+"""Replays run files to an OTLP endpoint."""

@@ -1,0 +1,115 @@
+"""`matcha report --json`. Its fields are a promise: add to them, and change none."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+
+from ..._analysis.report.findings import Finding, findings_of
+from ..._analysis.report.gpus import Gpu, Rank
+from ..._analysis.report.kernels import Kernels
+from ..._analysis.report.model import Report
+from ..._analysis.report.parts import Part
+from ..diff_json import run_fields, tidy
+
+_MOST_LISTED = 100  # of outliers, and of kernels
+
+
+def as_json(reports: Sequence[Report]) -> str:
+    return json.dumps({"runs": [run_fields(report.name, report.run) | _report(report) for report in reports]}, indent=2)
+
+
+def _report(report: Report) -> dict[str, object]:
+    steps = report.steps
+    return {
+        "command": report.command,
+        "exit_code": report.exit_code,
+        "cost": _significant(report.cost),
+        "co2_g": _significant(report.co2_g),
+        "findings": list(map(_finding, findings_of(report))),
+        "parts": list(map(_part, report.parts)),
+        "gpus": list(map(_gpu, report.gpus)),
+        "ranks": list(map(_rank, report.ranks)),
+        "seconds_per_step": tidy(steps.seconds_per_step),
+        "outlier_count": len(steps.outliers),
+        "outliers": [
+            {
+                "step": int(one.step),
+                "step_count": one.step_count,
+                "energy_per_step_j": tidy(one.energy_per_step_j),
+                "usual_energy_per_step_j": tidy(one.usual_j),
+            }
+            for one in steps.outliers[:_MOST_LISTED]
+        ],
+        "profile": report.kernels and _profile(report.kernels),
+    }
+
+
+def _finding(finding: Finding) -> dict[str, object]:
+    return {
+        "kind": finding.kind,
+        "text": f"{finding.headline}. {finding.evidence}",
+        "pct": round(finding.percent, 1),
+        "gpus": [{"hostname": gpu.hostname, "index": gpu.index} for gpu in finding.gpus],
+    }
+
+
+def _part(part: Part) -> dict[str, object]:
+    return {
+        "kind": part.kind,
+        "name": part.name,
+        "energy_j": tidy(part.energy_j),
+        "error_pct": None if part.relative_error is None else round(100 * part.relative_error, 1),
+        "parts": list(map(_part, part.parts)),
+    }
+
+
+def _gpu(gpu: Gpu) -> dict[str, object]:
+    return {
+        "hostname": gpu.hostname,
+        "index": gpu.index,
+        "name": gpu.name,
+        "ranks": gpu.ranks,
+        "energy_j": tidy(gpu.energy_j),
+        "working_power_w": _significant(gpu.power_w),
+        "deviation_pct": None if gpu.deviation is None else round(100 * gpu.deviation, 1) + 0.0,
+        "peak_power_w": gpu.peak_power_w,
+        "utilization": _significant(gpu.utilization),
+        "max_temperature_c": gpu.max_temperature_c,
+    }
+
+
+def _rank(rank: Rank) -> dict[str, object]:
+    return {
+        "rank": rank.rank,
+        "hostname": rank.hostname,
+        "total_steps": rank.steps,
+        "energy_per_step_j": tidy(rank.energy_per_step_j),
+        "seconds_per_step": tidy(rank.seconds_per_step),
+    }
+
+
+def _profile(kernels: Kernels) -> dict[str, object]:
+    return {
+        "steps": kernels.steps,
+        "empty_steps": kernels.empty_steps,
+        "cut_steps": kernels.cut_steps,
+        "unapportioned_steps": kernels.unapportioned_steps,
+        "incomplete": kernels.is_incomplete,
+        "traces": kernels.traces,
+        "idle_energy_j": tidy(kernels.idle_energy_j),
+        "copy_energy_j": tidy(kernels.copy_energy_j),
+        "kernels": [
+            {
+                "name": name,
+                "count": kernel.count,
+                "total_us": tidy(kernel.total_us),
+                "apportioned_energy_j": tidy(kernel.apportioned_energy_j),
+            }
+            for name, kernel in list(kernels.by_name.items())[:_MOST_LISTED]
+        ],
+    }
+
+
+def _significant(value: float | None) -> float | None:
+    return None if value is None else float(f"{value:.6g}")

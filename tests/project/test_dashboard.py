@@ -1,0 +1,198 @@
+"""The dashboard's form, and its answers over made-up histories that a real Prometheus holds."""
+
+import copy
+import importlib
+import json
+import re
+import subprocess
+import sys
+import time
+
+import pytest
+
+from opentelemetry_instrumentation_matcha import _semconv as names
+from support.histories import Gpu, Job, during, series_of
+from support.jobs import ROOT
+from support.prometheus import DASHBOARD, PANELS, RULES, Prometheus, View, needs_prometheus
+
+MANUAL = (ROOT / "docs/dashboards.md").read_text(encoding="utf-8")
+BEGAN = (time.time() // 86400 - 1) * 86400
+SCRAPED = {"job": "scrape", "instance": "a:9400"}
+ELSEWHERE = {"job": "otlp", "instance": "2"}
+PHASES = {"forward": 0.25, "backward": 0.75}
+AWKWARD = ["a.c", "abc", "a|b", "lr=3e-4 (x+y)*", "[0]{2}?", r"c:\runs\d$^", "it's", "läuft"]
+
+
+def sdk(module):
+    pytest.importorskip("grafana_foundation_sdk", reason="Grafana's SDK needs Python 3.11")
+    return importlib.import_module(f"grafana_foundation_sdk.{module}")
+
+
+def as_grafana_reads_it(dashboard):
+    """Through Grafana's own models, which drop a key that its schema lacks and add those that it requires."""
+    sdk("cog.plugins").register_default_plugins()
+    read = sdk("models.dashboard").Dashboard.from_json(dashboard)
+    return json.loads(json.dumps(read, cls=sdk("cog.encoder").JSONEncoder))
+
+
+def test_the_file_is_what_its_source_builds():
+    sdk("builders")
+    built = subprocess.check_output([sys.executable, "-B", ROOT / "collector-config/grafana/build.py"])
+    assert json.loads(built) == DASHBOARD
+
+
+@pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # which older Grafanas cannot read
+def test_every_key_is_in_grafanas_schema():
+    assert as_grafana_reads_it(DASHBOARD) == DASHBOARD
+    misspelt = copy.deepcopy(DASHBOARD)
+    misspelt["panels"][1]["options"]["colourMode"] = "value"
+    assert as_grafana_reads_it(misspelt) == DASHBOARD
+
+
+def test_the_panels_fill_the_grid_and_none_overlaps():
+    boxes = [panel["gridPos"] for panel in DASHBOARD["panels"]]
+    cells = [(box["y"] + y, box["x"] + x) for box in boxes for y in range(box["h"]) for x in range(box["w"])]
+    assert sorted(cells) == [(y, x) for y in range(len(cells) // 24) for x in range(24)]
+
+
+def test_the_dashboard_and_the_alert_agree_on_what_a_straggler_is():
+    steps = PANELS["Lowest GPUs now"]["fieldConfig"]["defaults"]["thresholds"]["steps"]
+    assert steps[0]["color"] == "red"
+    assert f"< {steps[1]['value']}\n" in RULES.read_text()
+
+
+def test_the_manual_has_every_alert():
+    assert set(re.findall(r"`(Matcha\w+)`", MANUAL)) == set(re.findall(r"alert: (\w+)", RULES.read_text()))
+
+
+def test_the_vendors_queries_use_our_names():
+    honeycomb = [json.loads(block) for block in re.findall(r"```json\n(.*?)```", MANUAL, re.DOTALL)]
+    datadog = re.findall(r"```text\n(.*?)```", MANUAL, re.DOTALL)
+    used = set(re.findall(r"\b(?:matcha|hw|host)\.[\w.]+", str(honeycomb + datadog)))
+    assert honeycomb
+    assert datadog
+    assert used - set(map(str, vars(names).values())) == set()
+
+
+def job(run, gpus=None, **options):
+    """On a host of its own, with two GPUs of 600 W from minute 5 to 65 unless told otherwise."""
+    return Job(gpus or [Gpu()] * 2, **{"run": run, "host": run, "start": 5, "end": 65, "every_s": 30} | options)
+
+
+JOBS = [
+    job("plain"),
+    job("slow exports", every_s=60),
+    job("twice", phases=PHASES),
+    job("twice", source=SCRAPED, start=5.2, end=65.2, every_s=15, phases=PHASES),
+    job("restart", end=30),
+    job("restart", start=30, source=ELSEWHERE),
+    job("reset", end=30),
+    job("reset", start=30),
+    job("moved", end=30),
+    job("moved", start=30, host="moved-to", source=ELSEWHERE),
+    job("crowded", ranks_per_gpu=2),
+    job("long", [Gpu(during(20, 50, 600, 100))], host="shared"),
+    job("short", [Gpu()], host="shared", start=20, end=50, source=ELSEWHERE),
+    job("eight", [*[Gpu()] * 5, Gpu(during(30, 99, 420, 600)), Gpu(590), Gpu(610)]),
+    job("spread", [Gpu()] * 3),
+    job("spread", [Gpu(420)], host="spread-2", first_rank=3),
+    job("late"),
+    job("late", host="late-2", first_rank=2, start=10.3, every_s=60),
+    job("lost", [Gpu(), Gpu(), Gpu(lost=during(30, 99, True, False))]),
+    *(job(run, [Gpu(100 + n)], host=f"node.{n}", start=55) for n, run in enumerate(AWKWARD)),
+]
+OTHERS = {
+    'hw_energy_joules_total{hw_type="cpu",hw_id="cpu0",matcha_run_id="plain",host_name="plain"}': 200,
+    'hw_energy_joules_total{hw_type="gpu",hw_id="of-another-program",host_name="plain"}': 300,
+    'ALERTS{alertname="MatchaEnergyPerStepRegressed",alertstate="firing",matcha_run_id="plain"}': 0,
+}
+
+
+@pytest.fixture(scope="module")
+def view(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prometheus")
+    series = series_of(JOBS) | {name: {s: 1 + w * s for s in range(0, 3900, 60)} for name, w in OTHERS.items()}
+    samples = [f"{name} {value} {BEGAN + s}\n" for name, values in series.items() for s, value in values.items()]
+    (folder / "samples.txt").write_text("".join(samples) + "# EOF\n", encoding="utf-8")
+    backfill = ["promtool", "tsdb", "create-blocks-from", "openmetrics", "samples.txt", "data"]
+    subprocess.run(backfill, cwd=folder, check=True, capture_output=True)
+    with Prometheus(folder, {}) as prometheus:
+        yield lambda start=0, end=60, **chosen: View(prometheus, BEGAN + start * 60, BEGAN + end * 60, **chosen)
+
+
+def only(shown):
+    (value,) = shown.values()
+    return value
+
+
+@needs_prometheus
+@pytest.mark.parametrize("run", ["plain", "slow exports", "twice", "restart", "reset", "moved", "crowded"])
+def test_two_gpus_of_600_w_count_once_however_they_are_reported(view, run):
+    running, finished = view(run=[run]), view(end=80, run=[run])
+    assert only(running.panel("Active GPUs")) == 2
+    assert only(running.panel("Power")) == 1200
+    assert only(finished.panel("Energy")) == pytest.approx(1200, rel=0.02)
+    assert only(finished.panel("Energy by run")) == pytest.approx(1200, rel=0.02 if run == "reset" else 0.005)
+    assert only(finished.panel("Energy per step, by run")) == pytest.approx(1200)
+    assert only(running.panel("Tokens per second")) == pytest.approx(4000 if run == "crowded" else 2000)
+    for title in "Power by host", "Energy per step":
+        assert max(max(line) for line in finished.lines(title).values()) == pytest.approx(1200)
+
+
+@needs_prometheus
+def test_a_gpu_that_two_runs_share_counts_once_in_the_fleet_and_whole_in_each_run(view):
+    both, finished = view(end=40, host=["shared"]), view(end=80, host=["shared"])
+    assert [only(both.panel(title)) for title in ("Active runs", "Active GPUs", "Power")] == [2, 1, 600]
+    assert both.panel("Power by host") == {"shared": pytest.approx(600)}
+    assert only(finished.panel("Energy")) == pytest.approx(350, rel=0.02)
+    assert finished.panel("Energy by run") == pytest.approx({"long · H100": 350, "short · H100": 300})
+
+
+@needs_prometheus
+def test_energy_is_the_ranges_and_leaves_out_cpus_and_other_programs(view):
+    assert only(view(30, 60, host=["plain"]).panel("Energy")) == pytest.approx(600)
+
+
+@needs_prometheus
+def test_phases_are_shares_of_their_run(view):
+    assert view().panel("Energy by phase") == pytest.approx({"backward · twice": 0.75, "forward · twice": 0.25})
+
+
+@needs_prometheus
+def test_a_finished_run_is_not_shown_as_running(view):
+    after = view(end=68)
+    assert [after.panel(title) for title in ("Active runs", "Power", "Lowest GPUs now", "Power by GPU")] == [{}] * 4
+
+
+@needs_prometheus
+def test_a_straggler_among_eight_is_named_and_alone(view):
+    eight, straggler = view(run=["eight"]), "eight gpu5 · eight"
+    assert eight.panel("Lowest GPU against its run's median") == {straggler: pytest.approx(0.7)}
+    assert next(iter(eight.panel("Lowest GPUs now"))) == straggler
+    assert list(eight.lines("Straggling")) == [straggler]
+
+
+@needs_prometheus
+def test_a_straggler_is_judged_against_hosts_that_are_not_chosen(view):
+    assert view(host=["spread-2"]).panel("Straggling") == {"spread-2 gpu0 · spread": pytest.approx(0.7)}
+
+
+@needs_prometheus
+def test_a_late_host_a_restart_and_a_lost_sensor_make_no_straggler(view):
+    calm = view(end=80, run=["late", "restart", "reset", "moved", "twice", "lost"])
+    assert calm.lines("Power against the run's median")
+    assert calm.lines("Straggling") == {}
+
+
+@needs_prometheus
+def test_an_alert_on_a_whole_run_shows_for_any_host(view):
+    assert list(view(host=["plain"]).panel("Alerts")) == ["MatchaEnergyPerStepRegressed   · plain"]
+
+
+@needs_prometheus
+def test_a_run_id_is_text_and_not_a_pattern(view):
+    assert set(AWKWARD) < set(view().options("run"))
+    for n, run in enumerate(AWKWARD):
+        assert view(run=[run]).options("host") == [f"node.{n}"]
+        assert only(view(run=[run]).panel("Power")) == 100 + n
+    assert set(view(run=AWKWARD[2:]).panel("Energy per step")) == set(AWKWARD[2:])

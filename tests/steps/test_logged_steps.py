@@ -1,0 +1,195 @@
+"""From reported lines to step windows and estimates, on the manual clock."""
+
+import contextlib
+import re
+
+import pytest
+
+from opentelemetry_instrumentation_matcha import MatchaInstrumentor
+from opentelemetry_instrumentation_matcha._steps.logged import LoggedSteps
+from opentelemetry_instrumentation_matcha._wrapper.logs import LogParser
+from opentelemetry_instrumentation_matcha._wrapper.suffix import StepLines, Suffixes
+from support.nvml import GPU_IS_LOST
+
+
+@contextlib.contextmanager
+def wrapped(bench):
+    """Gives a function that prints a job's text after some work, and returns what the user then sees."""
+    with bench.running():
+        recorder = MatchaInstrumentor()._runtime.recorder
+        steps = LoggedSteps(recorder.meter, 50, recorder.record_steps, recorder.record_values)
+        recorder.meter.feeders.append(steps.feed)
+        lines = StepLines(LogParser(), Suffixes(recorder.meter), steps.see)
+
+        def log(seconds, text, watts=None):
+            bench.work(seconds, watts)
+            return lines.annotate(text.encode(), bench.clock.now()).decode()
+
+        log.lines = lines
+        bench.work(1, 400)
+        yield log
+
+
+def counted(bench):
+    return [(s.attributes["matcha.step"], s.attributes["matcha.step_count"]) for s in bench.spans("train.step")]
+
+
+def estimate(line):
+    return float(re.search(r"energy:([\d.]+)J/step", line)[1])
+
+
+@pytest.mark.parametrize("board", ["buffered", "lossy", "no-counter"])
+def test_steps_shorter_than_a_counter_tick_get_their_energy(make_bench, board):
+    bench = make_bench(board)
+    with wrapped(bench) as log:
+        shown = [log(0.0201, f"step {n} loss 2.5\n") for n in range(1, 501)]
+    assert counted(bench) == [(n, 1) for n in range(2, 501)]
+    assert bench.mean_error(bench.spans("train.step")) < 0.02
+    assert [estimate(line) for line in shown[1:]] == pytest.approx([8.04] * 499, rel=0.05)
+
+
+def test_steps_beyond_the_span_rate_share_windows_and_are_all_counted(bench):
+    with wrapped(bench) as log:
+        for n in range(3001):
+            log(0.007, f"step {n} loss 2.5\n")
+        bench.provider.force_flush()
+        assert bench.points("matcha.train.step.energy")[0].count == 3000
+    assert sum(count for _, count in counted(bench)) == 3000
+    assert len(counted(bench)) <= 50 * 22 + 1
+
+
+def test_a_window_longer_than_the_timeline_is_estimated_and_settled(bench):
+    with wrapped(bench) as log:
+        log(1, "step 0 loss 2.5\n")
+        bench.work(100, 600)
+        line = log(100, "step 1000 loss 2.5\n", 200)
+    assert estimate(line) == pytest.approx(80, rel=0.01)
+    assert int(re.search(r"peak_power:(\d+)W", line)[1]) == pytest.approx(600, rel=0.05)
+    assert bench.spans("train.step")[0].attributes["matcha.energy_per_step_j"] == pytest.approx(80, rel=0.01)
+
+
+def test_a_burst_ends_one_window_and_the_first_is_a_warm_up(bench):
+    with wrapped(bench) as log:
+        for first, last, seconds in [(1, 40, 4), (41, 80, 4), (81, 90, 1)]:
+            shown = log(seconds, "".join(f"step {n} loss 2.5\n" for n in range(first, last + 1)))
+            assert ("energy" in shown) == (first > 1)
+    assert [estimate(line) for line in shown.splitlines()] == pytest.approx([40] * 10, rel=0.03)
+    assert counted(bench) == [(40, 40), (80, 40), (90, 10)]
+    warmup, *steps = (span.attributes for span in bench.spans("train.step"))
+    assert warmup["matcha.warmup"]
+    assert [step["matcha.energy_per_step_j"] for step in steps] == pytest.approx([40, 40], rel=0.02)
+
+
+def test_a_suffix_goes_before_the_lines_ending_however_that_arrives(bench):
+    with wrapped(bench) as log:
+        log(1, "step 1 loss 2.5\n")
+        assert re.fullmatch(r"step 2 loss 2.5 energy:\S+ \S+ \S+W\r\n", log(1, "step 2 loss 2.5\r\n"))
+        assert log(1, "step 3 loss 2.5") == "step 3 loss 2.5"
+        assert estimate(log(0.5, "\n")) == pytest.approx(400, rel=0.03)
+        assert log(1, "step 4 loss 2.5\r") == "step 4 loss 2.5\r"
+
+
+def test_other_ranks_lines_add_no_step_and_the_first_value_stands(bench):
+    with wrapped(bench) as log:
+        for n in range(1, 5):
+            log(0.5, f"step {n} loss 1.0\n")
+            log(0.02, f"step {n} loss 2.0 grad_norm 3.0\n")
+    assert counted(bench) == [(2, 1), (3, 1), (4, 1)]
+    last = bench.spans("train.step")[-1].attributes
+    assert (last["matcha.train.metric.loss"], last["matcha.train.metric.grad_norm"]) == (1.0, 3.0)
+
+
+def bar(count, total, label=""):
+    return f"{label}{100 * count // total:3}%|██  | {count}/{total} [00:04<00:09,  2.50it/s]"
+
+
+def last_window_s(bench):
+    span = bench.spans("train.step")[-1]
+    return (span.end_time - span.start_time) / 1e9
+
+
+@pytest.mark.parametrize(
+    ("numbers", "pause"),
+    [
+        ((8, 9, 10, 11), "step:10/40 val_loss:1.0"),
+        ((8, 9, 10, 11), "val loss 1.0"),
+        ((8, 9, 10, 11), "Evaluating iter 5/5"),
+        ((8, 9, 10, 11), "step 11: train loss 4.3, val loss 4.4"),
+        ((8, 9, 10, 11), bar(8, 8, "val: ")),
+        ((8, 9, 10, 11), "Model saved to out/a.pt"),
+        ((8, 9, 10, 11), "Wrote a checkpoint"),
+        ((0, 10, 20, 30), "step:20/40 val_loss:1.0"),
+        ((0, 10, 20, 30), "step:20/40 val_loss:1.0\nval acc 0.5"),
+        ((0, 10, 20, 30), "Saved checkpoint at step 20"),
+        ((20, 30, 40, 10), "val loss 1.0"),
+    ],
+)
+def test_a_pause_straight_after_a_step_is_not_billed_to_the_next(bench, numbers, pause):
+    count = (numbers[-1] - numbers[-2]) % 40
+    with wrapped(bench) as log:
+        for n in numbers[:-1]:
+            log(0.2 * count, f"step:{n}/40 train_loss:1.0\n")
+        assert log(5, f"{pause}\n") == f"{pause}\n"
+        line = log(0.2 * count, f"step:{numbers[-1]}/40 train_loss:1.0\n")
+    assert counted(bench) == [(n, count) for n in numbers[1:]]
+    assert last_window_s(bench) == pytest.approx(0.2 * count)
+    assert estimate(line) == pytest.approx(80, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("numbers", "pause", "then_s"),
+    [
+        pytest.param((230, 240, 250), "step 250: train loss 4.3, val loss 4.4", 0.2, id="nanoGPT"),
+        pytest.param((180, 190, 200), "Iter 200: Val loss 1.512, Val took 14.208s", 0.2, id="MLX-LM"),
+        pytest.param((10, 20, 30), "val loss 1.0", 0.2, id="no step named"),
+        pytest.param((10, 20, 30), "Evaluating iter 20/20", 0.2, id="its own count"),
+        pytest.param((9, 10, 200), "val loss 1.0", 0.2, id="only the first steps are all logged"),
+        pytest.param((8, 9, 10), "Saved checkpoint at step 5", 0.2, id="in the background"),
+        pytest.param((8, 9, 10), "val loss 1.0", 0.001, id="the step is printed afterwards"),
+    ],
+)
+def test_a_pause_that_may_fall_among_steps_leaves_their_window(bench, numbers, pause, then_s):
+    with wrapped(bench) as log:
+        for n in numbers[:-1]:
+            log(2, f"iter {n}: loss 1.0\n")
+        log(5, f"{pause}\n")
+        line = log(then_s, f"iter {numbers[-1]}: loss 1.0\n")
+    assert last_window_s(bench) == pytest.approx(5 + then_s)
+    assert estimate(line) == pytest.approx(400 * (5 + then_s) / (numbers[-1] - numbers[-2]), rel=0.05)
+
+
+@pytest.mark.parametrize("label", ["", "val: "])
+def test_the_time_between_two_epochs_bars_is_not_billed(bench, label):
+    with wrapped(bench) as log:
+        for _ in range(3):
+            for total, name in [(20, ""), (8, label)]:
+                for count in range(0, total + 1, 4):
+                    log(0.4, f"\r{bar(count, total, name)}")
+                log(0, "\n")
+    spans = bench.spans("train.step")
+    assert [count for _, count in counted(bench)] == [4] * 14
+    assert [span.attributes["matcha.energy_per_step_j"] for span in spans] == pytest.approx([40] * 14, rel=0.05)
+
+
+def test_lines_that_never_stop_arriving_together_get_a_suffix(bench):
+    with wrapped(bench) as log:
+        shown = [log(0.002, f"step {n} loss 2.5\n") for n in range(300)]
+    assert [estimate(line) for line in shown[60:]] == pytest.approx([0.8] * 240, abs=0.11)
+
+
+def test_a_lost_gpu_gives_no_suffix(bench):
+    with wrapped(bench) as log:
+        log(1, "step 1 loss 2.5\n")
+        bench.gpus[0].error = GPU_IS_LOST
+        assert log(10, "step 2 loss 2.5\n") == "step 2 loss 2.5\n"
+
+
+def test_the_stated_error_covers_a_job_that_prints_before_its_gpu_has_done(bench):
+    lengths_s = [bench.random.uniform(0.04, 0.14) for _ in range(200)]
+    with wrapped(bench) as log:
+        for number, seconds in enumerate(lengths_s, 2):  # so each line comes when the step before it is done
+            log(seconds, f"step {number} loss 2.5\n", 600)
+    steps = [span.attributes for span in bench.spans("train.step")[:-1]]
+    misses_j = [abs(step["matcha.energy_j"] - 600 * lengths_s[step["matcha.step"] - 1]) for step in steps]
+    assert sum(miss_j > 10 for miss_j in misses_j) > 100
+    assert sum(miss_j > step["matcha.energy_error_j"] for miss_j, step in zip(misses_j, steps, strict=True)) <= 10
