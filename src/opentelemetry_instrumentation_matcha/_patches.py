@@ -1,28 +1,83 @@
-"""Changes to other people's objects that can all be taken back."""
+"""Changes to other people's objects, and hooks on imports and forks, that can all be taken back."""
 
 from __future__ import annotations
 
+import functools
+import os
+import sys
+from collections import defaultdict
+from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 _ABSENT = object()
 
+# Neither Python nor wrapt can remove a hook. So each is given one of ours, once, which calls whatever is listed here.
+_before_fork: list[Callable[[], object]] = []
+_in_forked_child: list[Callable[[], object]] = []
+_on_import: defaultdict[str, list[Callable[[ModuleType], object]]] = defaultdict(list)
+
 
 class Patches:
+    """A set of changes and hooks that are undone together."""
+
     def __init__(self) -> None:
-        self._applied: list[tuple[Any, str, Any, Any]] = []
+        self._undoing: list[Callable[[], object]] = []
 
     def replace(self, owner: Any, name: str, replacement: Any) -> None:
+        """Set an attribute. If someone else wraps it before `undo`, it has to stay, so it must then do no harm."""
         previous = vars(owner).get(name, _ABSENT)
         setattr(owner, name, replacement)
-        self._applied.append((owner, name, previous, replacement))
+        self._undoing.append(functools.partial(_restore, owner, name, previous, replacement))
+
+    def when_imported(self, name: str, hook: Callable[[ModuleType], object]) -> None:
+        """Call `hook` with a module once the job has imported it, or now if it has already."""
+        if module := sys.modules.get(name):
+            hook(module)
+            return
+        is_watched = name in _on_import
+        self._list(_on_import[name], hook)
+        if not is_watched:
+            import wrapt  # here, since it would be a quarter of the start-up time of `matcha run`
+
+            wrapt.register_post_import_hook(lambda module: _call_all(_on_import.pop(name, []), module), name)
+
+    def before_fork(self, hook: Callable[[], object]) -> None:
+        """Call `hook` in the process that is about to fork."""
+        _watch_forks()
+        self._list(_before_fork, hook)
+
+    def in_forked_child(self, hook: Callable[[], object]) -> None:
+        """Call `hook` in each child, just after it is forked."""
+        _watch_forks()
+        self._list(_in_forked_child, hook)
 
     def undo(self) -> None:
-        """Restore what was replaced. A patch that someone else has since wrapped stays, so it must turn inert."""
-        while self._applied:
-            owner, name, previous, replacement = self._applied.pop()
-            if vars(owner).get(name) is not replacement:
-                continue
-            if previous is _ABSENT:
-                delattr(owner, name)
-            else:
-                setattr(owner, name, previous)
+        """Take everything back, the latest first."""
+        while self._undoing:
+            self._undoing.pop()()
+
+    def _list(self, hooks: list[Any], hook: object) -> None:
+        hooks.append(hook)
+        self._undoing.append(functools.partial(hooks.remove, hook))
+
+
+def _restore(owner: Any, name: str, previous: object, replacement: object) -> None:
+    if vars(owner).get(name) is not replacement:
+        return
+    if previous is _ABSENT:
+        delattr(owner, name)
+    else:
+        setattr(owner, name, previous)
+
+
+def _call_all(hooks: list[Any], *arguments: object) -> None:
+    for hook in hooks.copy():
+        hook(*arguments)
+
+
+@functools.cache
+def _watch_forks() -> None:
+    """Not at import: these must run after the SDK's own hooks in a child, and before ours pause the tasks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=lambda: _call_all(_before_fork), after_in_child=lambda: _call_all(_in_forked_child))

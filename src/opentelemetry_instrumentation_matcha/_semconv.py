@@ -1,4 +1,14 @@
-"""Every span, attribute and metric name. Each is a promise, and is listed in docs/reference.md."""
+"""Our semantic conventions: every span, attribute and metric, as a live job and `matcha upload` both send them.
+
+Each name is a promise, and is listed in docs/reference.md.
+"""
+
+from __future__ import annotations
+
+import enum
+from typing import Literal, NamedTuple
+
+Attributes = dict[str, str | bool | int | float | tuple[str, ...] | tuple[float, ...]]
 
 SCOPE = "opentelemetry_instrumentation_matcha"
 
@@ -86,3 +96,74 @@ PHASE_ENERGY = "matcha.train.phase.energy"
 TRAIN_TOKENS = "matcha.train.tokens"
 SAMPLER_ERRORS = "matcha.sampler.errors"
 DROPPED = "matcha.dropped"
+
+# Each distinct name of a logged value or a phase is a time series in the back end, so their number is limited.
+MOST_VALUES = 64
+MOST_PHASE_NAMES = 32
+OTHER_PHASES = "other"  # stands for the phases past that limit
+
+# The `hw.type` of each kind of device. OpenTelemetry's conventions know no accelerator but "gpu".
+HW_TYPES = {"gpu": "gpu", "tpu": "gpu", "cpu": "cpu", "dram": "memory"}
+
+
+class StepSource(enum.Enum):
+    """What told us that a step had ended, as `matcha.step_source` names it."""
+
+    OPTIMIZER = "optimizer"
+    SPAN = "span"
+    SESSION = "session"
+    LOG = "log"
+    HUGGING_FACE = "huggingface"
+    LIGHTNING = "lightning"
+    KERAS = "keras"
+    DEEPSPEED = "deepspeed"
+
+
+class Metric(NamedTuple):
+    """The definition of one metric."""
+
+    kind: Literal["counter", "gauge", "up_down_counter", "histogram"]
+    unit: str
+    description: str
+    buckets: tuple[float, ...] = ()
+
+
+def _buckets(least_exponent: int, most_exponent: int) -> tuple[float, ...]:
+    exponents = range(least_exponent, most_exponent)
+    return tuple(float(f"{digits}e{e}") for e in exponents for digits in (1, 1.5, 2, 3, 5, 7))
+
+
+METRICS = {
+    HW_ENERGY: Metric("counter", "J", "Energy used since the run began"),
+    HW_POWER: Metric("gauge", "W", "Power over the last second"),
+    HW_TEMPERATURE: Metric("gauge", "Cel", "Temperature of the die"),
+    HW_STATUS: Metric("up_down_counter", "1", "1 for the state that the GPU is in, 0 for the others"),
+    HW_ERRORS: Metric("counter", "{error}", "Memory errors since the run began"),
+    GPU_UTILIZATION: Metric("gauge", "1", "Fraction of the time that a kernel was running"),
+    GPU_MEMORY_USAGE: Metric("up_down_counter", "By", "Memory in use"),
+    GPU_MEMORY_LIMIT: Metric("up_down_counter", "By", "Memory fitted"),
+    GPU_MEMORY_UTILIZATION: Metric("gauge", "1", "Fraction of the memory in use"),
+    GPU_TENSOR_UTILIZATION: Metric("gauge", "1", "Fraction of a TPU's TensorCores in use"),
+    GPU_POWER_LIMIT: Metric("gauge", "W", "The power limit in force"),
+    GPU_CLOCK: Metric("gauge", "Hz", "Clock frequency"),
+    GPU_THROTTLED: Metric("gauge", "", "1 while the clocks are held down for this reason"),
+    GPU_PCIE_GENERATION: Metric("gauge", "", "Current generation of the PCIe link"),
+    GPU_POWER_DEVIATION: Metric("gauge", "1", "Power over ten seconds, relative to the median GPU's"),
+    SAMPLER_ERRORS: Metric("counter", "{error}", "Driver calls that failed"),
+    STEP_ENERGY: Metric("histogram", "J", "GPU energy of a step", _buckets(-1, 6)),
+    STEP_DURATION: Metric("histogram", "s", "Duration of a step", _buckets(-3, 3)),
+    TRAIN_TOKENS: Metric("counter", "{token}", "Tokens that the job has recorded"),
+    PHASE_ENERGY: Metric("counter", "J", "GPU energy of the steps, by phase"),
+    DROPPED: Metric("counter", "{item}", "Items left out under load"),
+}
+LOGGED_VALUE = Metric("gauge", "", "As the job last logged it")  # each of those named after TRAIN_METRIC_PREFIX
+
+
+def kernel_attributes(name: str, count: int, total_us: float, joules: float | None, source: str | None) -> Attributes:
+    """Return the attributes of a kernel's span. Its energy has a name of its own, since the step's already holds it."""
+    attributes: Attributes = {ROLE: "kernel", KERNEL_NAME: name, KERNEL_COUNT: count, KERNEL_TOTAL_US: total_us}
+    if joules is not None:
+        attributes |= {KERNEL_ENERGY_J: joules, ATTRIBUTION: "apportioned"}
+        if source is not None:
+            attributes[ENERGY_SOURCE] = source
+    return attributes

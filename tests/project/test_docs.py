@@ -14,7 +14,8 @@ REFERENCE = (ROOT / "docs/reference.md").read_text()
 
 
 def constants(module):
-    return [value for name, value in vars(module).items() if name.isupper() and name != "SCOPE"]
+    named = (value for name, value in vars(module).items() if name.isupper() and name not in ("SCOPE", "OTHER_PHASES"))
+    return [value for value in named if isinstance(value, str)]
 
 
 def test_the_reference_has_every_name():

@@ -5,24 +5,14 @@ One source counts at a time: the job's own steps (spans or a session's), else a 
 
 from __future__ import annotations
 
-import enum
 import itertools
 import math
 from bisect import bisect_left
 from typing import Any, Protocol
 
+from .._semconv import StepSource as StepSource  # MOVED
+
 _HISTORY_S = 10.0
-
-
-class StepSource(enum.Enum):
-    OPTIMIZER = "optimizer"
-    SPAN = "span"
-    SESSION = "session"
-    LOG = "log"
-    HUGGING_FACE = "huggingface"
-    LIGHTNING = "lightning"
-    KERAS = "keras"
-    DEEPSPEED = "deepspeed"
 
 
 class OpenStep(Protocol):

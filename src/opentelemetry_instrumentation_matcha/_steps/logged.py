@@ -14,8 +14,8 @@ from .._meter.meter import Meter
 from .._meter.progress import StepSource
 from .._meter.values import MOST_VALUES
 from .._meter.window import Window
-from .._wrapper.logs import Report
 from .group import Allowance, Record, Steps, histogram_allowance
+from .log_lines import LogReport as Report
 
 TOGETHER_S = 0.005
 """Lines closer than this arrived together."""
