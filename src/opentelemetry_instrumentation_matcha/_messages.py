@@ -1,4 +1,4 @@
-"""What the commands tell their user, apart from results."""
+"""What the commands tell their user on standard error, apart from results."""
 
 from __future__ import annotations
 
@@ -11,11 +11,14 @@ class CommandError(Exception):
 
 
 def say(message: str) -> None:
+    """Writes one line to standard error, if there still is one."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # stderr may be closed, or gone with its terminal
         sys.stderr.write(f"matcha: {printable(message)}\n")
         sys.stderr.flush()
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that text from a file cannot steer the terminal."""
+    """Spells out control characters, so that text from a file cannot steer the terminal."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import collections
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._analysis.comparison import Change, percent_change
 from .._analysis.noise import BATCHES, MIN_STEPS
 from .._analysis.summary import RunSummary, Split
-from . import cells
+from . import figures as cells
 
 _PAIR_WIDTHS = (22, 26, 26, 14, 9)
 _SWEEP_LABEL_WIDTH = 16
@@ -41,10 +43,10 @@ def side_by_side(runs: Mapping[str, RunSummary]) -> list[str]:
     pair = list(runs.values())
     rows: list[Row] = [["", "baseline", "candidate", "delta", "pct"], "-" * sum(_PAIR_WIDTHS)]
     rows += [
-        ["run_id", *(_clip(cells.words(run.run_id)) for run in pair)],
-        ["hostname", *(_clip(cells.hosts(run)) for run in pair)],
-        ["gpus", *(_clip(cells.gpus(run)) for run in pair)],
-        ["energy_source", *(_clip(cells.words(run.energy_source)) for run in pair)],
+        ["run_id", *(_clip(cells.or_unknown(run.run_id)) for run in pair)],
+        ["hostname", *(_clip(_hosts(run)) for run in pair)],
+        ["gpus", *(_clip(_gpus(run)) for run in pair)],
+        ["energy_source", *(_clip(cells.or_unknown(run.energy_source)) for run in pair)],
         "",
         _pair_row("duration", _durations(pair), 1, "s"),
         _pair_row("total energy", _totals(pair), 0, " J"),
@@ -68,10 +70,10 @@ def side_by_side(runs: Mapping[str, RunSummary]) -> list[str]:
 
 def sweep(runs: Mapping[str, RunSummary]) -> list[str]:
     every = list(runs.values())
-    header = ["", *map(cells.words, runs)]
+    header = ["", *map(cells.or_unknown, runs)]
     rows: list[Row] = [
-        ["gpus", *map(cells.gpus, every)],
-        ["hostname", *map(cells.hosts, every)],
+        ["gpus", *map(_gpus, every)],
+        ["hostname", *map(_hosts, every)],
         "",
         _sweep_row("duration (s)", _durations(every), 1, min),
         _sweep_row("total energy", _totals(every), None, min),
@@ -103,7 +105,7 @@ def _totals(runs: Sequence[RunSummary], per: float = 1) -> list[_Figure]:
 
 def _medians(runs: Sequence[RunSummary]) -> Iterator[tuple[str, list[_Figure]]]:
     for name in sorted({name for run in runs for name in run.metric_medians}):
-        yield f"  {cells.words(name)}", [_Figure(run.metric_medians.get(name)) for run in runs]
+        yield f"  {cells.or_unknown(name)}", [_Figure(run.metric_medians.get(name)) for run in runs]
 
 
 def _deviations(runs: Sequence[RunSummary]) -> list[_Figure]:
@@ -129,22 +131,22 @@ def _texts(figures: Sequence[_Figure], show: Callable[[float], str]) -> list[str
 
 
 def _pair_row(label: str, figures: Sequence[_Figure], usual_decimals: int, unit: str = "") -> list[str]:
-    decimals = cells.decimals_for((figure.value for figure in figures), usual_decimals)
-    row = [label, *_texts(figures, lambda value: cells.number(value, decimals) + unit)]
+    decimals = cells.fixed_decimals((figure.value for figure in figures), usual_decimals)
+    row = [label, *_texts(figures, lambda value: cells.fixed(value, decimals) + unit)]
     (before, before_is_bound), (after, after_is_bound) = figures
     if before is None or after is None or before_is_bound or after_is_bound:
         return row
     delta, change = after - before, percent_change(before, after)
     if not round(delta, decimals):  # it must not read as 0 beside a percentage that does not
         delta = delta if change is None or round(change, 1) else 0.0
-        decimals = cells.decimals_for([float(f"{delta:.0e}")], decimals)
-    return [*row, cells.number(delta, decimals, "+") + unit, cells.percent(change)]
+        decimals = cells.fixed_decimals([float(f"{delta:.0e}")], decimals)
+    return [*row, cells.fixed(delta, decimals, "+") + unit, _percent(change)]
 
 
 def _sweep_row(label: str, figures: Sequence[_Figure], usual_decimals: int | None, best: Choice | None) -> list[str]:
     """Without decimals, the figures are joules that choose their own unit."""
-    decimals = cells.decimals_for((figure.value for figure in figures), usual_decimals or 0)
-    show = cells.scaled_energy if usual_decimals is None else lambda value: cells.number(value, decimals)
+    decimals = cells.fixed_decimals((figure.value for figure in figures), usual_decimals or 0)
+    show = cells.fixed_energy if usual_decimals is None else lambda value: cells.fixed(value, decimals)
     texts = _texts(figures, show)
     exact = [value for value, is_bound in figures if value is not None and not is_bound]
     # Runs that read the same are level, whatever their hidden digits.
@@ -164,7 +166,7 @@ def _sweep_changes(runs: Sequence[RunSummary]) -> list[list[str]]:
         return []
     answers = {True: "yes", False: "no", None: "too few steps"}
     return [
-        ["  change", cells.UNKNOWN, *(cells.percent(one.energy_per_step_pct) or cells.UNKNOWN for one in changes)],
+        ["  change", cells.UNKNOWN, *(_percent(one.energy_per_step_pct) or cells.UNKNOWN for one in changes)],
         [
             "  beyond noise",
             cells.UNKNOWN,
@@ -174,7 +176,7 @@ def _sweep_changes(runs: Sequence[RunSummary]) -> list[list[str]]:
 
 
 def _verdict(change: Change) -> str:
-    opening = f"change per step: {cells.percent(change.energy_per_step_pct)}"
+    opening = f"change per step: {_percent(change.energy_per_step_pct)}"
     if change.noise_pct is None:
         return f"{opening}, with {_TOO_FEW}"
     finding = "stands out from" if change.stands_out else "is within"
@@ -182,7 +184,7 @@ def _verdict(change: Change) -> str:
 
 
 def _notes(runs: Mapping[str, RunSummary]) -> list[str]:
-    notes = [f"  {cells.words(name)}: {note}" for name, run in runs.items() for note in caveats(run)]
+    notes = [f"  {cells.or_unknown(name)}: {note}" for name, run in runs.items() for note in caveats(run)]
     return ["", "notes:", *notes] if notes else []
 
 
@@ -220,3 +222,20 @@ def _lay_out(rows: Sequence[Row], widths: Sequence[int]) -> list[str]:
             line = f"{line}{cell} ".ljust(edge)
         lines.append(line.rstrip())
     return lines
+
+
+_GPU_MODEL = re.compile(r"\b(RTX ?\d{4}\w*|(G[BH]|MI|[ABHLPTV])\d{1,4}[AGSX]?)\b")
+
+
+def _gpus(run: RunSummary) -> str:
+    models = collections.Counter(found[0] if (found := _GPU_MODEL.search(name)) else name for name in run.gpu_names)
+    return cells.or_unknown(", ".join(f"{count}x {re.sub('^RTX ', 'RTX', model)}" for model, count in models.items()))
+
+
+def _hosts(run: RunSummary) -> str:
+    others = len(run.hostnames) - 1
+    return cells.or_unknown("".join(run.hostnames[:1])) + (f" (+{others})" if others > 0 else "")
+
+
+def _percent(change: float | None) -> str:
+    return "" if change is None else cells.change(change)

@@ -11,10 +11,11 @@ from ..._analysis.report.model import Report
 from ..._hints import install_extra
 from ..._messages import CommandError
 from ..._version import __version__
-from . import content, words
+from .. import figures
+from ..document import Markup, dot, joined, tag
+from . import content
 from .charts import Chart, Charts, run_colour
 from .content import Row, Table
-from .markup import Markup, dot, joined, tag
 from .stacks import Stacks
 
 MOST_RUNS = 40  # more could not be told apart, and would take the page past 10 MB
@@ -38,7 +39,7 @@ def as_html(reports: Sequence[Report], library: str) -> str:
     footer = tag("footer", f"Made by matcha {__version__}. The figures are for the GPUs alone.")
     scripts = [library, _resource("page.js")]
     data = json.dumps(page.charts, separators=(",", ":")).replace("<", "\\u003c")
-    title = words.listed([words.clip(report.name, 60) for report in reports], 3)
+    title = figures.listed([figures.clip(report.name, 60) for report in reports], 3)
     return "\n".join(
         [
             '<!doctype html>\n<html lang="en">\n<head>\n<meta charset="utf-8">',
@@ -69,7 +70,7 @@ class _Page:
     def one_run(self, report: Report) -> Markup:
         findings = findings_of(report)
         return joined(
-            _header(words.clip(report.name, 256), _badges(report), _identity(report)),
+            _header(figures.clip(report.name, 256), _badges(report), _identity(report)),
             tag("section.findings", *map(_finding, findings)) if findings else _all_clear(content.all_clear(report)),
             self._details(report, findings),
         )
@@ -153,7 +154,7 @@ def _identity(report: Report) -> Markup:
 
 
 def _run_name(position: int, report: Report) -> Markup:
-    return tag("span.run", dot(run_colour(position)), words.clip(report.name, 48))
+    return tag("span.run", dot(run_colour(position)), figures.clip(report.name, 48))
 
 
 def _finding(finding: Finding, run: Markup | None = None) -> Markup:
@@ -182,7 +183,7 @@ def _kernels(report: Report) -> Markup | None:
         return None
     table = _table(content.kernel_table(kernels, _MOST_KERNELS, 72), "share") if kernels.by_name else None
     traces = [
-        tag("p.caption", "Trace, for Perfetto: ", tag("code", words.clip(trace, 400)))
+        tag("p.caption", "Trace, for Perfetto: ", tag("code", figures.clip(trace, 400)))
         for trace in kernels.traces[-_MOST_TRACES:]
     ]
     return tag("div.kernels", _card("Kernels", content.kernel_caption(kernels), table, *traces))

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..._analysis.report.curves import Curve, batches
 from ..._analysis.report.findings import Finding, findings_of
 from ..._analysis.report.model import Report
-from . import content, words
+from .. import figures
+from . import content
 from .content import Table
 
 _LEVELS = "▁▂▃▄▅▆▇█"
@@ -37,7 +38,7 @@ class Screen:
 
     def _run(self, report: Report) -> Iterator[str]:
         findings = findings_of(report)
-        yield from self._title(words.clip(report.name, 256), [report])
+        yield from self._title(figures.clip(report.name, 256), [report])
         for items in (content.facts(report), content.labels(report), [content.command(report)]):
             for line in self._packed(items):
                 yield from self._wrapped(line, _DIM, indent="")
@@ -54,18 +55,20 @@ class Screen:
     def _overlay(self, reports: Sequence[Report]) -> Iterator[str]:
         table = content.comparison(reports, 22)
         yield from self._title(f"{len(reports)} runs", reports)
-        headlines = [f"! {words.clip(one.name, 40)}: {found.headline}" for one in reports for found in findings_of(one)]
+        headlines = [
+            f"! {figures.clip(one.name, 40)}: {found.headline}" for one in reports for found in findings_of(one)
+        ]
         yield from self._section("Findings", (line for one in headlines for line in self._wrapped(one, _RED)))
         yield from self._section(
             "Totals", [*self._table(table), *self._wrapped(content.comparison_caption(table), _DIM)]
         )
-        curves = [(words.clip(one.name, 22), one.steps.curve) for one in reports if one.steps.curve.y]
+        curves = [(figures.clip(one.name, 22), one.steps.curve) for one in reports if one.steps.curve.y]
         if len(curves) > 1:
             room = self._width - max(len(name) for name, _ in curves) - 4
             peaks = [(name, _peaks(curve.y, room)) for name, curve in curves]
             top = max(max(values) for _, values in peaks)
             rows = self._aligned([[name, self._styled(_spark(values, top), _GREEN)] for name, values in peaks], left=2)
-            yield from self._section(f"Energy per step, from 0 to {words.energy(top)}", rows)
+            yield from self._section(f"Energy per step, from 0 to {figures.energy(top)}", rows)
 
     def _title(self, name: str, reports: Sequence[Report]) -> list[str]:
         states = ", ".join(content.states(reports))
@@ -86,7 +89,7 @@ class Screen:
 
     def _parts(self, report: Report) -> Iterator[str]:
         rows = content.part_rows(report)
-        names = ["  " * row.depth + f"{words.clip(row.part.name, 30)} {row.error}".rstrip() for row in rows]
+        names = ["  " * row.depth + f"{figures.clip(row.part.name, 30)} {row.error}".rstrip() for row in rows]
         cells = [[name, row.energy, row.percent] for name, row in zip(names, rows, strict=True)]
         for line, row in zip(self._aligned(cells), rows, strict=True):
             bar = _bar(row.part.energy_j / (report.run.total_energy_j or 1), self._width - _cells(line) - 2)
@@ -104,15 +107,15 @@ class Screen:
         traces = [(gpu, gpu.trace) for gpu in content.notable_gpus(report, marked, _MOST_GPUS) if gpu.trace]
         if not any(len(trace.ends) > 1 for _, trace in traces):
             return
-        margin = max(_cells(words.clip(gpu.label, 28)) for gpu, _ in traces)
+        margin = max(_cells(figures.clip(gpu.label, 28)) for gpu, _ in traces)
         room, (start, end) = self._width - margin - 4, report.span
         columns = list(itertools.pairwise(start + (end - start) * edge / room for edge in range(room + 1)))
         watts = [[trace.mean_w([column]) for column in columns] for _, trace in traces]
         top = max(value or 0.0 for values in watts for value in values)
         for (gpu, _), values in zip(traces, watts, strict=True):
             spark = self._styled(_spark(values, top), _RED if gpu.key in marked else _GREEN)
-            yield f"  {_padded(words.clip(gpu.label, 28), margin)}  {spark}"
-        yield self._axis(margin + 4, "0 s", f"0 to {words.power(top)}", words.duration(end - start))
+            yield f"  {_padded(figures.clip(gpu.label, 28), margin)}  {spark}"
+        yield self._axis(margin + 4, "0 s", f"0 to {figures.power(top)}", figures.duration(end - start))
 
     def _steps(self, report: Report) -> Iterator[str]:
         curve = report.steps.curve
@@ -120,7 +123,7 @@ class Screen:
             return
         if len(curve.y) > 1:
             peaks = _peaks(curve.y, self._width - 12)
-            yield from self._chart(peaks, 0.0, (words.energy(max(peaks)), "0 J"))
+            yield from self._chart(peaks, 0.0, (figures.energy(max(peaks)), "0 J"))
             yield self._axis(12, f"step {curve.x[0]:.0f}", "", f"{curve.x[-1]:.0f}")
         yield from self._wrapped(content.step_caption(report))
         if report.steps.outliers:
@@ -134,22 +137,22 @@ class Screen:
             if not position and last_j > first_j:
                 curve = report.against_energy(whole.averaged(4 * room))
                 values = [curve.at(first_j + (last_j - first_j) * column / (room - 1)) for column in range(room)]
-                yield from self._chart(values, min(values), (words.figure(max(values)), words.figure(min(values))))
-                yield self._axis(12, words.energy(first_j), "", words.energy(last_j))
-            points = [f"{words.figure(y, 4)} at {words.energy(x)}" for x, y in zip(*ends, strict=True)]
-            yield from self._wrapped(f"{words.clip(name, 40)}: {', then '.join(dict.fromkeys(points))}.")
+                yield from self._chart(
+                    values, min(values), (figures.significant(max(values)), figures.significant(min(values)))
+                )
+                yield self._axis(12, figures.energy(first_j), "", figures.energy(last_j))
+            points = [f"{figures.significant(y, 4)} at {figures.energy(x)}" for x, y in zip(*ends, strict=True)]
+            yield from self._wrapped(f"{figures.clip(name, 40)}: {', then '.join(dict.fromkeys(points))}.")
 
     def _kernels(self, report: Report) -> Iterator[str]:
         if kernels := report.kernels:
             if kernels.by_name:
-                figures = content.kernel_table(kernels, _MOST_KERNELS, 1)
-                room = self._width - len(
-                    self._aligned([figures.headings[1:], *(one.cells[1:] for one in figures.rows)])[0]
-                )
+                shown = content.kernel_table(kernels, _MOST_KERNELS, 1)
+                room = self._width - len(self._aligned([shown.headings[1:], *(one.cells[1:] for one in shown.rows)])[0])
                 yield from self._table(content.kernel_table(kernels, _MOST_KERNELS, max(room - 2, 12)), bars=False)
             yield from self._wrapped(content.kernel_caption(kernels), _DIM)
             for trace in kernels.traces[-1:]:
-                yield self._styled(f"  Latest trace, for Perfetto: {words.clip(trace, 400)}", _DIM)
+                yield self._styled(f"  Latest trace, for Perfetto: {figures.clip(trace, 400)}", _DIM)
 
     def _section(self, heading: str, body: Iterable[str]) -> list[str]:
         return ["", self._styled(heading, _BOLD), *lines] if (lines := list(body)) else []

@@ -10,7 +10,8 @@ from typing import Any
 
 from ..._analysis.report.curves import Curve
 from ..._analysis.report.model import Report
-from . import content, words
+from .. import figures
+from . import content
 
 Chart = dict[str, Any]
 
@@ -39,7 +40,7 @@ class Charts:
         for order, gpu in enumerate(content.notable_gpus(report, marked, _MOST_GPU_LINES)):
             if gpu.trace:
                 mark = marked.get(gpu.key)
-                name = words.clip(gpu.label, 28) + (f" ({mark})" if mark else "")
+                name = figures.clip(gpu.label, 28) + (f" ({mark})" if mark else "")
                 line = _line(name, gpu.trace.curve(start, self._points), next(alerts if mark else calm), size)
                 line["line"]["width"] = 2.4 if mark else 1.2
                 lines.append(line | {"legendrank": order, "zorder": int(bool(mark))})
@@ -59,10 +60,12 @@ class Charts:
         return _chart(lines, "step", "J", from_zero=True)
 
     def losses(self, report: Report) -> Chart | None:
-        unit, size = words.energy_unit(report.run.total_energy_j or 0.0)
+        unit, size = figures.energy_unit(report.run.total_energy_j or 0.0)
         lines = []
         for (name, curve), colour in zip(report.losses.items(), (_GREEN, _BLUE), strict=False):
-            lines += _with_trend(words.clip(name, 40), map(report.against_energy, self._shortened(curve)), colour, size)
+            lines += _with_trend(
+                figures.clip(name, 40), map(report.against_energy, self._shortened(curve)), colour, size
+            )
         return _chart(lines, f"energy used ({unit})", "")
 
     def overlaid_power(self, reports: Sequence[Report]) -> Chart | None:
@@ -75,7 +78,7 @@ class Charts:
         return _chart(_overlay(reports, curves), "step", "J", from_zero=True)
 
     def overlaid_losses(self, reports: Sequence[Report]) -> Chart | None:
-        unit, size = words.energy_unit(max(report.run.total_energy_j or 0.0 for report in reports))
+        unit, size = figures.energy_unit(max(report.run.total_energy_j or 0.0 for report in reports))
         losses = [next(iter(report.losses.values()), Curve([], [])) for report in reports]
         points = min(self._points, 2 * _SMOOTH_POINTS)
         curves = [report.against_energy(loss.averaged(points)) for report, loss in zip(reports, losses, strict=True)]
@@ -111,7 +114,7 @@ def _overlay(reports: Sequence[Report], curves: Sequence[Curve], x_size: float =
     lines = []
     for position, (report, curve) in enumerate(zip(reports, curves, strict=True)):
         if curve.y:
-            lines.append(_line(words.clip(report.name, 40), curve, run_colour(position), x_size))
+            lines.append(_line(figures.clip(report.name, 40), curve, run_colour(position), x_size))
             lines[-1]["line"]["dash"] = _DASHES[position // len(RUN_COLOURS) % len(_DASHES)]
     return lines
 

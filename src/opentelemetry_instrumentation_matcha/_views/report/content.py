@@ -15,10 +15,9 @@ from ..._analysis.report.gpus import Gpu
 from ..._analysis.report.kernels import Kernels
 from ..._analysis.report.model import Report
 from ..._analysis.report.parts import Part
-from .. import cells as diff_cells
-from ..cells import AT_LEAST, UNKNOWN
+from .. import figures
 from ..diff_tables import caveats
-from . import words
+from ..figures import AT_LEAST, UNKNOWN
 
 _MARKS = {"idle_gpu": "idle", "straggler": "straggler", "throttling": "throttled", "sensor_lost": "lost"}
 _QUALIFIER = re.compile(r"^void |(\b\w+|\(anonymous namespace\))::")
@@ -70,11 +69,11 @@ def facts(report: Report) -> list[str]:
     models = collections.Counter(run.gpu_names)
     begun = _EPOCH + timedelta(seconds=min(max(report.span[0], 0), _LAST_DATE_S))
     found = [
-        words.listed([f"{count} x {words.clip(name, 48)}" for name, count in models.items()]),
-        words.listed([words.clip(hostname, 40) for hostname in run.hostnames], 2),
-        words.counted(len(report.ranks), "rank") if len(report.ranks) > 1 else "",
+        figures.listed([f"{count} x {figures.clip(name, 48)}" for name, count in models.items()]),
+        figures.listed([figures.clip(hostname, 40) for hostname in run.hostnames], 2),
+        figures.counted(len(report.ranks), "rank") if len(report.ranks) > 1 else "",
         f"{begun:%Y-%m-%d %H:%M} UTC",
-        f"run {words.clip(run.run_id, 40)}" if run.run_id and run.run_id != report.name else "",
+        f"run {figures.clip(run.run_id, 40)}" if run.run_id and run.run_id != report.name else "",
         f"exit status {report.exit_code}" if report.exit_code else "",
     ]
     return list(filter(None, found))
@@ -82,12 +81,12 @@ def facts(report: Report) -> list[str]:
 
 def labels(report: Report) -> list[str]:
     pairs = list(report.run.labels.items())
-    shown = [f"{words.clip(key, 100)}={words.clip(value, 256)}" for key, value in pairs[:_MOST_LABELS]]
+    shown = [f"{figures.clip(key, 100)}={figures.clip(value, 256)}" for key, value in pairs[:_MOST_LABELS]]
     return [*shown, f"and {len(pairs) - len(shown)} more"] if len(pairs) > len(shown) else shown
 
 
 def command(report: Report) -> str:
-    return words.clip(shlex.join(report.command), 400)
+    return figures.clip(shlex.join(report.command), 400)
 
 
 def totals(report: Report) -> list[Total]:
@@ -97,26 +96,28 @@ def totals(report: Report) -> list[Total]:
     found = [
         Total(
             "Energy",
-            bound + words.energy(joules, _TOTAL_DIGITS),
-            bound + words.watt_hours(joules) if joules else "not measured",
+            bound + figures.energy(joules, _TOTAL_DIGITS),
+            bound + figures.watt_hours(joules) if joules else "not measured",
         ),
-        Total("Duration", AT_LEAST * bool(run.duration_s and not run.finished) + words.duration(run.duration_s)),
+        Total("Duration", AT_LEAST * bool(run.duration_s and not run.finished) + figures.duration(run.duration_s)),
         Total(
             "Mean power",
-            words.power(run.avg_power_w),
-            f"peak {words.power(run.peak_power_w)}" if run.peak_power_w else "",
+            figures.power(run.avg_power_w),
+            f"peak {figures.power(run.peak_power_w)}" if run.peak_power_w else "",
         ),
     ]
     if run.steps.total_steps:
-        pace = f" of {words.duration(report.steps.seconds_per_step)}" if report.steps.seconds_per_step else ""
+        pace = f" of {figures.duration(report.steps.seconds_per_step)}" if report.steps.seconds_per_step else ""
         found.append(
-            Total("Per step", words.energy(run.energy_per_step_j), words.counted(run.steps.total_steps, "step") + pace)
+            Total(
+                "Per step", figures.energy(run.energy_per_step_j), figures.counted(run.steps.total_steps, "step") + pace
+            )
         )
     if report.cost is not None:
-        found.append(Total("Cost", bound + words.money(report.cost), f"at {tariff.price_per_kwh:g} per kWh{pue}"))
+        found.append(Total("Cost", bound + figures.money(report.cost), f"at {tariff.price_per_kwh:g} per kWh{pue}"))
     if report.co2_g is not None:
         found.append(
-            Total("Carbon", f"{bound}{words.carbon(report.co2_g)} CO2", f"at {tariff.co2_g_per_kwh:g} g/kWh{pue}")
+            Total("Carbon", f"{bound}{figures.carbon(report.co2_g)} CO2", f"at {tariff.co2_g_per_kwh:g} g/kWh{pue}")
         )
     return found
 
@@ -143,17 +144,17 @@ def notes(report: Report) -> Iterator[str]:
 def part_rows(report: Report) -> list[PartRow]:
     """Rounded so that what is shown adds up too."""
     total_j = sum(part.energy_j for part in report.parts)
-    unit, size = words.energy_unit(total_j)
-    places = words.decimals(total_j / size, _TOTAL_DIGITS)
+    unit, size = figures.energy_unit(total_j)
+    places = figures.significant_decimals(total_j / size, _TOTAL_DIGITS)
 
     def rows(parts: Sequence[Part], depth: int, units: int, tenths: int) -> Iterator[PartRow]:
         joules = [part.energy_j for part in parts]
-        rounded = zip(parts, words.rounded_to_fit(joules, units), words.rounded_to_fit(joules, tenths), strict=True)
+        rounded = zip(parts, figures.rounded_to_sum(joules, units), figures.rounded_to_sum(joules, tenths), strict=True)
         for part, own_units, own_tenths in rounded:
             least = "<" * (not own_units)  # unknown is absent, and little is not 0
             amount = f"{least}{max(1, own_units) / 10**places:,.{places}f} {unit}"
             percent = f"{'<' * (not own_tenths)}{max(1, own_tenths) / 10:.1f}%"
-            error = "" if part.relative_error is None else f"±{words.percent(max(part.relative_error, 0.01))}"
+            error = "" if part.relative_error is None else f"±{figures.percent(max(part.relative_error, 0.01))}"
             yield PartRow(part, depth, amount, percent, error)
             yield from rows(part.parts, depth + 1, own_units, own_tenths)
 
@@ -184,19 +185,19 @@ def gpu_table(report: Report, marked: Mapping[str, str], most: int) -> Table:
     ranks = {rank.rank: rank for rank in report.ranks}
     highest_w = max((gpu.power_w or 0.0 for gpu in report.gpus), default=0.0)
     shown, rows = notable_gpus(report, marked, most), []
-    for gpu, energy in zip(shown, words.energies([gpu.energy_j for gpu in shown]), strict=True):
+    for gpu, energy in zip(shown, figures.energies([gpu.energy_j for gpu in shown]), strict=True):
         rank = ranks[gpu.ranks[0]] if gpu.ranks else None
         cells = [
-            words.clip(gpu.label, 28),
-            words.clip(",".join(map(str, gpu.ranks)), 9) or UNKNOWN,
+            figures.clip(gpu.label, 28),
+            figures.clip(",".join(map(str, gpu.ranks)), 9) or UNKNOWN,
             energy,
-            words.power(gpu.power_w),
-            words.percent(gpu.deviation, "+"),
-            words.power(gpu.peak_power_w),
-            words.percent(gpu.utilization),
+            figures.power(gpu.power_w),
+            figures.percent(gpu.deviation, "+"),
+            figures.power(gpu.peak_power_w),
+            figures.percent(gpu.utilization),
             UNKNOWN if gpu.max_temperature_c is None else f"{gpu.max_temperature_c:.0f} °C",
-            words.energy(rank.energy_per_step_j if rank else None),
-            words.duration(rank.seconds_per_step if rank else None),
+            figures.energy(rank.energy_per_step_j if rank else None),
+            figures.duration(rank.seconds_per_step if rank else None),
         ]
         rows.append(Row(cells, gpu.power_w and gpu.power_w / highest_w, marked.get(gpu.key, "")))
     headings = ["", "rank", "energy", "power", "vs median", "peak", "util", "max temp", "per step", "step time"]
@@ -214,9 +215,9 @@ def power_caption(report: Report) -> str:
 
 def step_caption(report: Report) -> str:
     steps = report.steps
-    spread = f"from {words.energy(min(steps.curve.y))} to {words.energy(max(steps.curve.y))}"
-    outliers = words.counted(len(steps.outliers), "outlier") if steps.outliers else "no outliers"
-    return f"Median {words.energy(steps.median_j)}, {spread}, with {outliers}."
+    spread = f"from {figures.energy(min(steps.curve.y))} to {figures.energy(max(steps.curve.y))}"
+    outliers = figures.counted(len(steps.outliers), "outlier") if steps.outliers else "no outliers"
+    return f"Median {figures.energy(steps.median_j)}, {spread}, with {outliers}."
 
 
 def outlier_table(report: Report, most: int) -> Table:
@@ -224,9 +225,9 @@ def outlier_table(report: Report, most: int) -> Table:
         Row(
             [
                 f"step {one.step:.0f}" if one.step_count == 1 else f"{one.step_count} steps to {one.step:.0f}",
-                words.energy(one.energy_per_step_j),
-                f"{words.figure(one.energy_per_step_j / one.usual_j, 2)}x",
-                words.duration(one.seconds_per_step or None),
+                figures.energy(one.energy_per_step_j),
+                f"{figures.significant(one.energy_per_step_j / one.usual_j, 2)}x",
+                figures.duration(one.seconds_per_step or None),
             ]
         )
         for one in report.steps.outliers[:most]
@@ -239,27 +240,27 @@ def kernel_caption(kernels: Kernels) -> str:
 
 
 def _kernel_facts(kernels: Kernels) -> Iterator[str]:
-    steps = words.counted(kernels.steps, "profiled step")
+    steps = figures.counted(kernels.steps, "profiled step")
     yield f"Summed over {steps}, each rank's counted apart." if kernels.by_name else f"No kernels from {steps}."
     if kernels.empty_steps:
-        yield f"In {words.counted(kernels.empty_steps, 'step')} the profiler recorded no GPU kernel."
+        yield f"In {figures.counted(kernels.empty_steps, 'step')} the profiler recorded no GPU kernel."
     if kernels.cut_steps:
-        yield f"The capture of {words.counted(kernels.cut_steps, 'step')} was cut short."
+        yield f"The capture of {figures.counted(kernels.cut_steps, 'step')} was cut short."
     if not kernels.by_name:
         return
     if kernels.is_incomplete:
         yield "Some kernels are missing, since the GPU had not finished when the profiler stopped."
     if kernels.busy_share is not None:
-        yield f"The GPU was busy for {words.percent(kernels.busy_share)} of the profiled time."
+        yield f"The GPU was busy for {figures.percent(kernels.busy_share)} of the profiled time."
     if all(kernel.apportioned_energy_j is None for kernel in kernels.by_name.values()):
         yield "No energy was apportioned, which takes a window of half a second and a reading of its GPUs alone."
         return
     yield "Energy is apportioned by time, not measured: a sensor is far slower than a kernel."
     others = {"to the gaps between kernels": kernels.idle_energy_j, "to copies": kernels.copy_energy_j}
-    if shares := [f"{words.energy(joules)} {use}" for use, joules in others.items() if joules]:
-        yield f"That leaves {words.listed(shares)}."
+    if shares := [f"{figures.energy(joules)} {use}" for use, joules in others.items() if joules]:
+        yield f"That leaves {figures.listed(shares)}."
     if kernels.unapportioned_steps:
-        yield f"It leaves out {words.counted(kernels.unapportioned_steps, 'step')}, for which none was apportioned."
+        yield f"It leaves out {figures.counted(kernels.unapportioned_steps, 'step')}, for which none was apportioned."
     if kernels.has_shared_gpus:
         yield "Ranks that share a GPU each get an equal part of its energy."
 
@@ -269,13 +270,13 @@ def kernel_table(kernels: Kernels, most: int, name_width: int) -> Table:
     for name, kernel in list(kernels.by_name.items())[:most]:
         share = kernel.total_us / total_us if total_us and kernel.total_us is not None else None
         cells = [
-            words.clip(name if len(name) <= name_width else _QUALIFIER.sub("", name), name_width),
+            figures.clip(name if len(name) <= name_width else _QUALIFIER.sub("", name), name_width),
             UNKNOWN if kernel.count is None else f"{kernel.count:,.0f}",
-            words.duration(None if kernel.total_us is None else kernel.total_us / 1e6),
+            figures.duration(None if kernel.total_us is None else kernel.total_us / 1e6),
             UNKNOWN if share is None else f"{share:.1%}",
-            words.energy(kernel.apportioned_energy_j),
+            figures.energy(kernel.apportioned_energy_j),
         ]
-        rows.append(Row(cells, share, full_name=words.clip(name, 2000)))
+        rows.append(Row(cells, share, full_name=figures.clip(name, 2000)))
     return Table(["kernel", "calls", "time", "share", "apportioned"], rows, len(kernels.by_name) - len(rows)).without()
 
 
@@ -293,15 +294,15 @@ def comparison(reports: Sequence[Report], name_width: int) -> Table:
     rows = []
     for report in reports:
         run, change = report.run, Change.between(reports[0].run, report.run)
-        figures = {total.label: total.value for total in totals(report)}
+        shown = {total.label: total.value for total in totals(report)}
         is_compared = report is not reports[0] and change.energy_per_step_pct is not None
         loss = next(iter(report.losses.values()), None)
         cells = [
-            words.clip(report.name, name_width),
-            *(figures.get(label, UNKNOWN) for label in ("Energy", "Duration", "Mean power", "Per step")),
-            diff_cells.percent(change.energy_per_step_pct) + "~" * (not change.stands_out) if is_compared else UNKNOWN,
-            words.figure(loss.y[-1], 4) if loss else UNKNOWN,
-            *(figures.get(label, UNKNOWN) for label in ("Cost", "Carbon")),
+            figures.clip(report.name, name_width),
+            *(shown.get(label, UNKNOWN) for label in ("Energy", "Duration", "Mean power", "Per step")),
+            figures.change(change.energy_per_step_pct) + "~" * (not change.stands_out) if is_compared else UNKNOWN,
+            figures.significant(loss.y[-1], 4) if loss else UNKNOWN,
+            *(shown.get(label, UNKNOWN) for label in ("Cost", "Carbon")),
         ]
         rows.append(Row(cells, run.total_energy_j and run.total_energy_j / highest_j))
     headings = ["", "energy", "duration", "power", "per step", "change", "last loss", "cost", "carbon"]

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 
 from ..._analysis.report.model import Report
 from ..._analysis.report.parts import Part
-from . import content, words
-from .markup import Markup, dot, joined, tag
+from .. import figures
+from ..document import Markup, dot, joined, tag
+from . import content
 
 _PART_COLOURS = {
     "startup": "#d9a441",
@@ -37,7 +38,7 @@ class Stacks:
         for row in parts:
             parent = parent if row.depth else row.part.kind
             key = dot(self._colour(row.part, parent)) if not row.depth or parent == "steps" else None
-            name = tag("td", key, f"{words.clip(row.part.name, 100)} {row.error}".rstrip())
+            name = tag("td", key, f"{figures.clip(row.part.name, 100)} {row.error}".rstrip())
             rows.append(tag(f"tr.{'inner' * row.depth}", name, tag("td", row.energy), tag("td", row.percent)))
         total = tag("tr.sum", tag("td", "total"), tag("td", content.totals(report)[0].value), tag("td", "100%"))
         caption = tag("p.caption", text) if (text := content.parts_caption(parts)) else None
@@ -45,11 +46,11 @@ class Stacks:
 
     def several_runs(self, reports: Sequence[Report]) -> Markup:
         highest_j = max(report.run.total_energy_j or 0.0 for report in reports)
-        rows = [joined(tag("span", words.clip(one.name, 48)), self._bar(one, highest_j)) for one in reports]
+        rows = [joined(tag("span", figures.clip(one.name, 48)), self._bar(one, highest_j)) for one in reports]
         keys = dict.fromkeys(
             (_label(parent, part), self._colour(part, parent)) for one in reports for parent, part in _segments(one)
         )
-        legend = [tag("span", dot(colour), words.clip(name, 48)) for name, colour in keys]
+        legend = [tag("span", dot(colour), figures.clip(name, 48)) for name, colour in keys]
         return joined(tag("div.stacks", *rows), tag("p.key", *legend))
 
     def _bar(self, report: Report, whole_j: float) -> Markup:
@@ -57,7 +58,7 @@ class Stacks:
             tag(
                 "i",
                 style=f"width:{part.energy_j / whole_j:.2%};background:{self._colour(part, parent)}",
-                title=f"{words.clip(_label(parent, part), 60)}: {words.energy(part.energy_j)}",
+                title=f"{figures.clip(_label(parent, part), 60)}: {figures.energy(part.energy_j)}",
             )
             for parent, part in _segments(report)
         ]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from ..._messages import printable
-from ..cells import UNKNOWN
+from ..figures import UNKNOWN
 
 _ENERGY_UNITS = (("GJ", 1e9), ("MJ", 1e6), ("kJ", 1e3))
 
