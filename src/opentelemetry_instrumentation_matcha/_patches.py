@@ -78,6 +78,6 @@ def _call_all(hooks: list[Any], *arguments: object) -> None:
 
 @functools.cache
 def _watch_forks() -> None:
-    """Not at import: these must run after the SDK's own hooks in a child, and before ours pause the tasks."""
+    """Not at import, so that the hooks of an SDK that is already set up run before ours in a child."""
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(before=lambda: _call_all(_before_fork), after_in_child=lambda: _call_all(_in_forked_child))

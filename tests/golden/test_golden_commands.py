@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 
 import pytest
-from golden_text import grouped, line, outline
 
 from opentelemetry_instrumentation_matcha import __version__
 from opentelemetry_instrumentation_matcha._cli import main
+from support.golden import grouped, line, outline
 from support.otlp import Receiver
 
 FILES = Path(__file__).parent / "files"

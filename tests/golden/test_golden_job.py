@@ -5,7 +5,6 @@ import dataclasses
 import json
 
 import pytest
-from golden_text import grouped, line
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.resources import Resource
@@ -15,6 +14,7 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 
 from opentelemetry_instrumentation_matcha import Session, record
 from opentelemetry_instrumentation_matcha.testing import simulate
+from support.golden import grouped, line
 
 MASKED = {"process", "pid", "hostname", "cmd", "matcha_version", "trace_id", "span_id", "parent_span_id"}
 MASKED |= {"ts", "start_ns", "end_ns"}
