@@ -1,4 +1,4 @@
-"""What PyTorch knows about where this process computes. Nothing here imports it or initialises CUDA."""
+"""Asks the job's framework, mostly PyTorch, where this process computes. Nothing here imports one or starts CUDA."""
 
 from __future__ import annotations
 
@@ -7,21 +7,26 @@ import math
 import sys
 from typing import Any
 
-_LOOK_INTERVAL_S = 0.25
+_LOOK_INTERVAL_S = 0.25  # as often as the GPUs are chosen again, at most
 _QUEUEING_MODULES = {"mlx.core", "tensorflow", "cupy", "paddle"}
 
 
 class TorchView:
-    """The current device belongs to a thread, so the training thread notes it now and then for the roster."""
+    """What PyTorch says about this process's rank and devices.
+
+    The current device belongs to a thread, so the training thread notes it now and then for the others to read.
+    """
 
     def __init__(self) -> None:
         self.thread_due = -math.inf
+        """When the training thread should next look."""
         self.rank: int | None = None
         self._current_device: int | None = None
         self._parameter_devices: frozenset[int] = frozenset()
         self._uuids: list[str] | None = None
 
     def look_at_thread(self, now: float) -> None:
+        """Note the calling thread's current device, and the rank."""
         self.thread_due = now + _LOOK_INTERVAL_S
         # Another thread may be halfway through importing torch, or taking its process group down.
         with contextlib.suppress(Exception):
@@ -33,6 +38,7 @@ class TorchView:
                 self.rank = distributed.get_rank()
 
     def look_at_optimizer(self, optimizer: Any, now: float) -> None:
+        """Do as `look_at_thread` does, and note the devices of the optimizer's parameters too."""
         self.look_at_thread(now)
         if self._current_device is None:
             return
@@ -42,36 +48,37 @@ class TorchView:
             self._parameter_devices |= {device.index for device in devices if device.type == "cuda"}
 
     def vendor_backend(self) -> str | None:
-        """The back end for the GPUs that this build of torch computes on, unless they are NVIDIA's."""
+        """Name the back end for the GPUs that this build of torch computes on, unless they are NVIDIA's."""
         version = sys.modules.get("torch.version")
         return "rocm" if getattr(version, "hip", None) else "intel" if getattr(version, "xpu", None) else None
 
     @property
     def trains_on_cuda(self) -> bool:
+        """Whether an optimizer has been seen with parameters on a CUDA device."""
         return bool(self._parameter_devices)
 
-    def cuda_is_initialized(self) -> bool:
-        return initialized_cuda() is not None
-
     def rank_ordinals(self) -> frozenset[int]:
-        """A rank's devices. Its parameters say more than its current device, which is 0 until someone sets it."""
+        """Give a rank's devices. Its parameters say more than its current device, which is 0 until someone sets it."""
         if self._parameter_devices or self._current_device is None:
             return self._parameter_devices
         return frozenset({self._current_device})
 
     def context_ordinals(self) -> frozenset[int]:
-        """The devices on which the process has a CUDA context. Calls the driver."""
+        """Give the devices on which the process has a CUDA context. Calls the driver."""
         with contextlib.suppress(Exception):
             return _context_ordinals()
         return frozenset()
 
     def working_ordinals(self) -> frozenset[int]:
-        """Those of them that it trains on. Using a stray context would interrupt the process that does work there."""
+        """Give the devices that the process has a context on and trains on. Calls the driver.
+
+        Using a stray context would interrupt the process that does work there.
+        """
         contexts = _context_ordinals()
         return contexts & (self._parameter_devices if self.rank is None else self.rank_ordinals()) or contexts
 
     def device_uuids(self) -> list[str]:
-        """The UUID of each CUDA ordinal, without its prefix, or none if torch cannot say. Calls the driver."""
+        """Give the UUID of each CUDA ordinal, without its prefix, or none if torch cannot say. Calls the driver."""
         if self._uuids is None and (cuda := initialized_cuda()):
             self._uuids = []
             with contextlib.suppress(Exception):
@@ -87,12 +94,20 @@ def may_queue_work() -> bool:
 
 
 def has_other_framework() -> bool:
-    """Whether one that queues work on streams of its own is in use. Many libraries import JAX and never start it."""
+    """Whether a framework other than PyTorch queues work, on streams of its own."""
+    # Many libraries import JAX and never start it.
     has_started_jax = "jax" in sys.modules and getattr(sys.modules.get("jax._src.xla_bridge"), "_backends", True)
     return bool(has_started_jax or sys.modules.keys() & _QUEUEING_MODULES)
 
 
+def is_data_loader_worker() -> bool:
+    """Whether this process is a worker of a PyTorch DataLoader."""
+    get_worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return get_worker_info is not None and get_worker_info() is not None
+
+
 def is_in_backward() -> bool:
+    """Whether the calling thread is running PyTorch's backward pass."""
     task_id = getattr(sys.modules.get("torch._C"), "_current_graph_task_id", None)
     return task_id is not None and task_id() != -1
 
@@ -124,7 +139,7 @@ def _context_ordinals() -> frozenset[int]:
 
 
 def initialized_cuda() -> Any:
-    """`torch.cuda`, once the job has started CUDA or ROCm. In a child forked after that, it has not."""
+    """Give `torch.cuda`, once the job has started CUDA or ROCm. In a child forked after that, it has not."""
     cuda = sys.modules.get("torch.cuda")
     is_initialized = getattr(cuda, "is_initialized", None)
     return cuda if is_initialized and is_initialized() else None

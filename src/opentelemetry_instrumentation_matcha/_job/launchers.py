@@ -1,26 +1,23 @@
-"""What schedulers and launchers say about the job, through the environment and the command line."""
+"""Reads what launchers and schedulers say about the job, in the environment and on the command line.
+
+To support another launcher, add a row to `_LAUNCHERS`.
+"""
 
 from __future__ import annotations
 
 import hashlib
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import PurePath
 from typing import NamedTuple
 
 _FIRST_SPECIAL_SLURM_STEP = 0xFFFFFFF0  # the batch script, and salloc's shell
-_LAUNCHERS = frozenset({"torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate", "deepspeed"})
 _SERVERS = re.compile(
     r"jupyter(hub|lab|_server|-(lab|notebook|server|labhub))?([-.].*)?|notebook|ray|clearml-agent"
     r"|matcha|opentelemetry_instrumentation_matcha"  # which begins its command's run by itself
 )
 _NOT_SERVERS = frozenset({"jupyter-nbconvert", "jupyter-execute"})
-# rank, size, local rank, local size
-_MPI_VARIABLES = (
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
-    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
-)
 
 
 class Placement(NamedTuple):
@@ -31,35 +28,122 @@ class Placement(NamedTuple):
     has_own_gpus: bool = False  # no other process of the job is given the GPUs that it sees
 
 
+class _Launcher:
+    """How one launcher shows itself.
+
+    Args:
+        programs: The Python programs and modules that start its ranks.
+        ranks: Its variables for the rank, the number of ranks, the rank on this host and the number on this host.
+        job_ids: Variables whose value is the same throughout one of its jobs.
+        restarts: Variables that count how often it has restarted the job.
+    """
+
+    def __init__(
+        self,
+        *,
+        programs: Sequence[str] = (),
+        ranks: tuple[str, str, str, str] | None = None,
+        job_ids: Sequence[str] = (),
+        restarts: Sequence[str] = (),
+    ) -> None:
+        self.programs, self.job_ids, self.restarts = programs, job_ids, restarts
+        self._ranks = ranks
+
+    def placement(self, environ: Mapping[str, str]) -> Placement | None:
+        """Give the place of a process, if this launcher started it as one of several."""
+        rank, size, local_rank, local_size = self._read_ranks(environ)
+        if rank is None or local_rank is None or (size or 1) == 1:
+            return None
+        return Placement(rank, local_rank, local_size == 1)
+
+    def spans_hosts(self, environ: Mapping[str, str]) -> bool:
+        """Whether this launcher says that it started more ranks than those on this host."""
+        _, size, _, local_size = self._read_ranks(environ)
+        return (size or 1) > (local_size or math.inf)
+
+    def _read_ranks(self, environ: Mapping[str, str]) -> list[int | None]:
+        return [_number(environ, name) for name in self._ranks] if self._ranks else [None] * 4
+
+
+class _Torchrun(_Launcher):
+    """Other launchers and job scripts set torchrun's variables too, and often only some of them."""
+
+    def placement(self, environ: Mapping[str, str]) -> Placement | None:
+        rank, size, local_rank, local_size = self._read_ranks(environ)
+        if rank is None or (local_rank is None and (size or 1) == 1):
+            return None
+        if local_rank is None and (outer := _first_placement((row for row in _LAUNCHERS if row is not self), environ)):
+            return outer._replace(rank=rank)
+        return Placement(rank, rank if local_rank is None else local_rank, local_size == 1)
+
+
+class _Slurm(_Launcher):
+    """Slurm gives the number of tasks on each host as a list, and sets its variables outside `srun` too."""
+
+    def placement(self, environ: Mapping[str, str]) -> Placement | None:
+        rank = _number(environ, "SLURM_PROCID")
+        tasks = _number(environ, "SLURM_STEP_NUM_TASKS") or _number(environ, "SLURM_NTASKS") or 1
+        # A batch script is given the variables of task 0 although it is no task.
+        if rank is None or tasks == 1 or (rank == 0 and _slurm_step(environ) is None):
+            return None
+        is_alone = re.fullmatch(r"1(\(x[0-9]+\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        has_own_gpus = bool(is_alone) or "SLURM_GPUS_PER_TASK" in environ
+        return Placement(rank, _number(environ, "SLURM_LOCALID") or 0, has_own_gpus)
+
+
+_TORCHRUN = _Torchrun(
+    programs=["torchrun", "torch.distributed.run", "torch.distributed.launch"],
+    ranks=("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
+    restarts=["TORCHELASTIC_RESTART_COUNT"],
+)
+# Innermost first: torchrun's ranks also inherit the variables of the mpirun or srun that started it.
+_LAUNCHERS: tuple[_Launcher, ...] = (
+    _TORCHRUN,
+    _Launcher(programs=["accelerate"]),
+    _Launcher(programs=["deepspeed"]),
+    _Launcher(  # Open MPI
+        ranks=(
+            "OMPI_COMM_WORLD_RANK",
+            "OMPI_COMM_WORLD_SIZE",
+            "OMPI_COMM_WORLD_LOCAL_RANK",
+            "OMPI_COMM_WORLD_LOCAL_SIZE",
+        ),
+        job_ids=["PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"],
+    ),
+    _Launcher(ranks=("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")),  # MPICH and Intel MPI
+    _Launcher(job_ids=["PALS_APID"]),  # Cray's PALS
+    _Slurm(restarts=["SLURM_RESTART_COUNT"]),
+)
+
+
 def placement(environ: Mapping[str, str]) -> Placement | None:
-    """The innermost launcher wins: torchrun's ranks also inherit the variables of the srun that started it."""
-    for find in (_torch_placement, _mpi_placement, _slurm_placement):
-        if found := find(environ):
-            return found
-    return None
+    """Give this process's place according to its innermost launcher, or None if it is not one of several ranks."""
+    return _first_placement(_LAUNCHERS, environ)
 
 
 def attempt(environ: Mapping[str, str]) -> int | None:
-    """How often the job has been restarted, if its launcher or scheduler says."""
-    counts = [_number(environ, name) for name in ("TORCHELASTIC_RESTART_COUNT", "SLURM_RESTART_COUNT")]
+    """Count how often the job has been restarted, if its launcher or scheduler says."""
+    counts = [_number(environ, name) for launcher in _LAUNCHERS for name in launcher.restarts]
     known = [count for count in counts if count is not None]
     return sum(known) if known else None
 
 
 def scheduler_job(environ: Mapping[str, str]) -> str:
+    """Give the id of the Slurm job, which is empty outside one."""
     return environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID") or ""
 
 
 def derive_run_id(environ: Mapping[str, str], argv: Sequence[str]) -> str | None:
-    """An id that every process of a job arrives at on its own, or None if nothing ties them together."""
+    """Give an id that every process of a job arrives at on its own, or None if nothing ties them together."""
     rendezvous = _launcher_rendezvous(environ, argv) if is_launcher(argv) else _worker_rendezvous(environ)
     if job := scheduler_job(environ):
         # The nodes of one torchrun job may each have been started as a step of their own.
         step = None if rendezvous else _slurm_step(environ)
         return f"slurm-{job}" if step is None else f"slurm-{job}.{step}"
-    for name in ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PALS_APID"):
-        if mpi_job := environ.get(name):
-            return f"mpi-{digest(mpi_job)}"
+    for launcher in _LAUNCHERS:
+        for name in launcher.job_ids:
+            if mpi_job := environ.get(name):
+                return f"mpi-{digest(mpi_job)}"
     if rendezvous:
         return f"torchrun-{digest(rendezvous)}"
     if error_file := environ.get("TORCHELASTIC_ERROR_FILE"):  # <folder of this launch>/attempt_N/<rank>/error.json
@@ -67,26 +151,11 @@ def derive_run_id(environ: Mapping[str, str], argv: Sequence[str]) -> str | None
     return None
 
 
-def is_launcher(argv: Sequence[str]) -> bool:
-    return _program(argv)[0] in _LAUNCHERS
-
-
-def launcher_within(command: Sequence[str]) -> list[str]:
-    """The command line of the launcher that a command runs, as its interpreter will see it, or an empty one."""
-    for position in range(len(command)):
-        if is_launcher(["python", command[position]]):
-            return ["python", *command[position:]]
-        if command[position].endswith(".py"):
-            break
-    return []
-
-
 def spans_hosts(environ: Mapping[str, str], argv: Sequence[str]) -> bool:
     """Whether the job runs on more than one host, as far as it says."""
     if is_launcher(argv) and _launcher_rendezvous(environ, argv):
         return True
-    sizes = [("WORLD_SIZE", "LOCAL_WORLD_SIZE"), *((names[1], names[3]) for names in _MPI_VARIABLES)]
-    if any((_number(environ, size) or 1) > (_number(environ, local) or math.inf) for size, local in sizes):
+    if any(launcher.spans_hosts(environ) for launcher in _LAUNCHERS):
         return True
     if nodes := _number(environ, "SLURM_JOB_NUM_NODES") or _number(environ, "SLURM_NNODES"):
         return nodes > 1
@@ -95,44 +164,38 @@ def spans_hosts(environ: Mapping[str, str], argv: Sequence[str]) -> bool:
     return is_remote and (_number(environ, "WORLD_SIZE") or 1) > 1 and "LOCAL_WORLD_SIZE" not in environ
 
 
+def is_launcher(argv: Sequence[str]) -> bool:
+    """Whether an interpreter's command line runs a program that starts ranks."""
+    name = _program(argv).name
+    return any(name in launcher.programs for launcher in _LAUNCHERS)
+
+
+def launcher_within(command: Sequence[str]) -> list[str]:
+    """Give the command line of the launcher that a command runs, as its interpreter will see it, or an empty one."""
+    for position, word in enumerate(command):
+        if is_launcher(["python", word]):
+            return ["python", *command[position:]]
+        if word.endswith(".py"):
+            break
+    return []
+
+
 def is_server(argv: Sequence[str]) -> bool:
     """Whether the process starts many jobs as its children: a notebook server, Ray or a sweep agent."""
-    program, path, arguments = _program(argv)
-    if program == "wandb":
+    name, path, arguments = _program(argv)
+    if name == "wandb":
         return arguments[:1] in (["agent"], ["launch-agent"])
     in_ray = "ray" in path.parts and not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-    return in_ray or program.startswith("ray.") or (bool(_SERVERS.fullmatch(program)) and program not in _NOT_SERVERS)
+    return in_ray or name.startswith("ray.") or (bool(_SERVERS.fullmatch(name)) and name not in _NOT_SERVERS)
 
 
 def digest(text: str) -> str:
+    """Shorten any text to twelve hexadecimal digits, the same in every process."""
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:12]
 
 
-def _torch_placement(environ: Mapping[str, str]) -> Placement | None:
-    rank, local_rank = _number(environ, "RANK"), _number(environ, "LOCAL_RANK")
-    if rank is None or (local_rank is None and (_number(environ, "WORLD_SIZE") or 1) == 1):
-        return None
-    if local_rank is None and (outer := _mpi_placement(environ) or _slurm_placement(environ)):
-        return outer._replace(rank=rank)
-    return Placement(rank, rank if local_rank is None else local_rank, _number(environ, "LOCAL_WORLD_SIZE") == 1)
-
-
-def _mpi_placement(environ: Mapping[str, str]) -> Placement | None:
-    for names in _MPI_VARIABLES:
-        rank, size, local_rank, local_size = (_number(environ, name) for name in names)
-        if rank is not None and local_rank is not None and (size or 1) > 1:
-            return Placement(rank, local_rank, local_size == 1)
-    return None
-
-
-def _slurm_placement(environ: Mapping[str, str]) -> Placement | None:
-    rank = _number(environ, "SLURM_PROCID")
-    tasks = _number(environ, "SLURM_STEP_NUM_TASKS") or _number(environ, "SLURM_NTASKS") or 1
-    # A batch script is given the variables of task 0 although it is no task.
-    if rank is None or tasks == 1 or (rank == 0 and _slurm_step(environ) is None):
-        return None
-    alone = re.fullmatch(r"1(\(x[0-9]+\))?", environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
-    return Placement(rank, _number(environ, "SLURM_LOCALID") or 0, bool(alone) or "SLURM_GPUS_PER_TASK" in environ)
+def _first_placement(launchers: Iterable[_Launcher], environ: Mapping[str, str]) -> Placement | None:
+    return next(filter(None, (launcher.placement(environ) for launcher in launchers)), None)
 
 
 def _slurm_step(environ: Mapping[str, str]) -> int | None:
@@ -142,7 +205,7 @@ def _slurm_step(environ: Mapping[str, str]) -> int | None:
 
 def _launcher_rendezvous(environ: Mapping[str, str], argv: Sequence[str]) -> str | None:
     """What the launchers of a multi-node job have in common."""
-    arguments = _program(argv)[2]
+    arguments = _program(argv).arguments
 
     def option(*names: str) -> str:
         """torchrun takes each option with dashes or underscores, and from a PET_ variable."""
@@ -162,7 +225,8 @@ def _launcher_rendezvous(environ: Mapping[str, str], argv: Sequence[str]) -> str
 
 
 def _worker_rendezvous(environ: Mapping[str, str]) -> str | None:
-    if not _torch_placement(environ) or _number(environ, "GROUP_WORLD_SIZE") == 1 or "MASTER_ADDR" not in environ:
+    """What the ranks of a multi-node job have in common."""
+    if not _TORCHRUN.placement(environ) or _number(environ, "GROUP_WORLD_SIZE") == 1 or "MASTER_ADDR" not in environ:
         return None
     job = environ.get("TORCHELASTIC_RUN_ID", "none")
     # With a job id the port is left out: an elastic restart picks a new one.
@@ -174,18 +238,24 @@ def _rendezvous(job: str, host: str, port: str) -> str:
     return f"{host if job in ('', 'none') else job}:{port}"
 
 
-def _program(argv: Sequence[str]) -> tuple[str, PurePath, list[str]]:
-    """The module or script that an interpreter's command line runs: its name, its path and its arguments."""
+class _Program(NamedTuple):
+    name: str  # of a module or an installed command, and empty for a script
+    path: PurePath
+    arguments: list[str]
+
+
+def _program(argv: Sequence[str]) -> _Program:
+    """What an interpreter's command line runs."""
     arguments = list(argv[1:])
     while arguments and (argument := arguments.pop(0)) != "-c":
         if argument == "-m":
-            return "".join(arguments[:1]), PurePath(), arguments[1:]
+            return _Program("".join(arguments[:1]), PurePath(), arguments[1:])
         if argument in ("-W", "-X"):
             del arguments[:1]
         elif not argument.startswith("-"):
             path = PurePath(argument)
-            return "" if path.suffix == ".py" else path.name.removesuffix(".exe"), path, arguments
-    return "", PurePath(), []
+            return _Program("" if path.suffix == ".py" else path.name.removesuffix(".exe"), path, arguments)
+    return _Program("", PurePath(), [])
 
 
 def _number(environ: Mapping[str, str], name: str) -> int | None:

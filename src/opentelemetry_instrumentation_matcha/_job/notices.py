@@ -11,20 +11,23 @@ import sys
 from typing import Literal
 
 from .launchers import digest
-from .lineage import Lineage
+from .process import JobProcess
 
 Topic = Literal["steps", "collectors"]
 
 
-def send_notice(lineage: Lineage, topic: Topic, text: str = "") -> None:
+def send_notice(process: JobProcess, topic: Topic, text: str = "") -> None:
+    """Tell the owner of this process's run something. It never blocks, and is lost if the owner is not listening."""
     if sys.platform == "linux":
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.sendto(text.encode(), socket.MSG_DONTWAIT, _address(lineage, topic))
+            sender.sendto(text.encode(), socket.MSG_DONTWAIT, _address(process, topic))
 
 
 class Notices:
-    def __init__(self, lineage: Lineage, topic: Topic) -> None:
-        self._address = _address(lineage, topic)
+    """The owner's queue of notices on one topic. It stays empty on other systems than Linux."""
+
+    def __init__(self, process: JobProcess, topic: Topic) -> None:
+        self._address = _address(process, topic)
         self._socket: socket.socket | None = None
         if sys.platform == "linux":
             with contextlib.suppress(OSError):
@@ -33,11 +36,13 @@ class Notices:
                 self._socket = listener
 
     def has_one(self) -> bool:
+        """Whether a notice without text is waiting. It stays in the queue."""
         with contextlib.suppress(OSError):
             return self._socket is not None and self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b""
         return False
 
     def take(self) -> list[str]:
+        """Remove the waiting notices, and give their texts."""
         texts = []
         with contextlib.suppress(OSError):
             while listener := self._own_socket():
@@ -45,6 +50,7 @@ class Notices:
         return texts
 
     def close(self) -> None:
+        """Stop listening."""
         if listener := self._own_socket():
             listener.close()
 
@@ -58,5 +64,5 @@ class Notices:
         return None
 
 
-def _address(lineage: Lineage, topic: Topic) -> str:
-    return f"\0matcha/{digest(lineage.run_id)}/{topic}/{lineage.owner_pid}"
+def _address(process: JobProcess, topic: Topic) -> str:
+    return f"\0matcha/{digest(process.run_id)}/{topic}/{process.owner_pid}"

@@ -174,7 +174,14 @@ class Runtime:
         self._finishing = threading.Lock()
         self._owes_step_notice = self.lineage.role is Role.DESCENDANT
         progress = Progress()
-        roster = Roster(self.settings, self.lineage, self._backends, self._clock, progress)
+        roster = Roster(
+            self.lineage,
+            self._backends,
+            self._clock,
+            gpus=self.settings.gpus,
+            read_interval_s=self.settings.read_interval_s,
+            has_stepped=lambda: progress.has_stepped,
+        )
         meter = Meter(roster, self._clock, self._boundaries(roster), self.settings.tariff, self._has_room)
         recorder = Recorder(self.settings, self.lineage, meter, progress)
         log = UpdateLog(meter, progress)

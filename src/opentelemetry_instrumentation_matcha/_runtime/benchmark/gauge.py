@@ -12,7 +12,6 @@ from ..._job.lineage import Lineage, Role, random_id
 from ..._meter.boundaries import Boundaries
 from ..._meter.clock import SystemClock
 from ..._meter.meter import Meter
-from ..._meter.progress import Progress
 from ..._meter.roster import Roster, Scope
 from ..._meter.sensor import Sensor
 from ..._meter.window import Measurement, Window
@@ -114,7 +113,8 @@ def _own_meter(gpus: tuple[int | str, ...] | None) -> Iterator[Meter]:
     settings, clock = read_settings({}, os.environ), SystemClock()
     settings = dataclasses.replace(settings, gpus=gpus or settings.gpus)
     backends = choose_backends(settings.backend, [gpu for gpu in settings.gpus or () if isinstance(gpu, int)])
-    roster = Roster(settings, Lineage(random_id(), Role.OWNER, os.getpid()), lambda: backends, clock, Progress())
+    process = Lineage(random_id(), Role.OWNER, os.getpid())
+    roster = Roster(process, lambda: backends, clock, gpus=settings.gpus, read_interval_s=settings.read_interval_s)
     meter = Meter(roster, clock, Boundaries(clock), settings.tariff, has_room=lambda: True)
     try:
         yield meter

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._job import launchers as job
-from opentelemetry_instrumentation_matcha._job.lineage import Lineage, Role
+from opentelemetry_instrumentation_matcha._job import launchers
+from opentelemetry_instrumentation_matcha._job.process import JobProcess, Role
 
 SCRIPT = ["python", "train.py"]
 SRUN = {"SLURM_JOB_ID": "77", "SLURM_STEP_ID": "2", "SLURM_NTASKS": "16", "SLURM_PROCID": "9", "SLURM_LOCALID": "1"}
@@ -21,7 +21,7 @@ def torchrun(arguments):
 
 
 def run_id(environ, argv=SCRIPT):
-    return Lineage.find(None, environ, argv).run_id
+    return JobProcess.find(None, environ, argv).run_id
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def run_id(environ, argv=SCRIPT):
     ],
 )
 def test_ranks(environ, place):
-    found = job.placement(environ)
+    found = launchers.placement(environ)
     assert (found and (found.rank, found.local_rank)) == place
 
 
@@ -108,12 +108,12 @@ def test_different_jobs_get_different_ids(first, second):
     ],
 )
 def test_roles_of_first_processes(command, environ, role):
-    assert Lineage.find(None, environ, ["python", *command.split()]).role is role
+    assert JobProcess.find(None, environ, ["python", *command.split()]).role is role
 
 
 def test_a_server_leaves_its_children_nothing():
     environ = {}
-    Lineage.find(None, environ, ["python", "/venv/bin/jupyter-lab"]).bequeath(environ, None)
+    JobProcess.find(None, environ, ["python", "/venv/bin/jupyter-lab"]).add_to_environment(environ, None)
     assert environ == {}
 
 
@@ -122,9 +122,9 @@ def owner():
     """A living owner, and the environment that it passes on."""
     source = """
 import json, sys
-from opentelemetry_instrumentation_matcha._meter import Lineage
+from opentelemetry_instrumentation_matcha._job.process import JobProcess
 environ = {}
-Lineage.find("the-run", environ, []).bequeath(environ, None)
+JobProcess.find("the-run", environ, []).add_to_environment(environ, None)
 print(json.dumps(environ), flush=True)
 sys.stdin.read()
 """
@@ -134,24 +134,24 @@ sys.stdin.read()
 
 def test_ownership_holds_only_while_the_owner_lives_here(owner, monkeypatch):
     process, environ = owner
-    assert Lineage.find(None, environ, SCRIPT) == Lineage(
+    assert JobProcess.find(None, environ, SCRIPT) == JobProcess(
         "the-run", Role.DESCENDANT, process.pid, owner_pid=process.pid
     )
-    assert Lineage.find("another-run", environ, SCRIPT).role is Role.OWNER
-    assert Lineage.find(None, environ | {"SLURM_JOB_ID": "5"}, SCRIPT).run_id == "slurm-5"
+    assert JobProcess.find("another-run", environ, SCRIPT).role is Role.OWNER
+    assert JobProcess.find(None, environ | {"SLURM_JOB_ID": "5"}, SCRIPT).run_id == "slurm-5"
     with monkeypatch.context() as patch:
         patch.setattr("socket.gethostname", lambda: "elsewhere")
-        assert Lineage.find(None, environ, SCRIPT).role is Role.OWNER
+        assert JobProcess.find(None, environ, SCRIPT).role is Role.OWNER
     process.communicate()
-    assert Lineage.find(None, environ, SCRIPT).role is Role.OWNER
+    assert JobProcess.find(None, environ, SCRIPT).role is Role.OWNER
 
 
 def test_an_owner_that_execs_is_still_the_owner():
     environ = {}
-    Lineage("run", Role.OWNER, os.getpid()).bequeath(environ, None)
-    assert Lineage.find(None, environ, SCRIPT).role is Role.OWNER
+    JobProcess("run", Role.OWNER, os.getpid()).add_to_environment(environ, None)
+    assert JobProcess.find(None, environ, SCRIPT).role is Role.OWNER
 
 
 @pytest.mark.parametrize("junk", ["", "{", "[]", "7", '[[null], "run", 1, null]', '[[-1], "run", 1, null]'])
 def test_a_damaged_inheritance_is_ignored(junk):
-    assert Lineage.find(None, {"_MATCHA_OWNER": junk}, SCRIPT).role is Role.OWNER
+    assert JobProcess.find(None, {"_MATCHA_OWNER": junk}, SCRIPT).role is Role.OWNER

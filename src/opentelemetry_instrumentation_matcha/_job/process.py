@@ -1,0 +1,183 @@
+"""Finds which run a process belongs to, and its role among the run's processes on this host.
+
+`opentelemetry-instrument` reaches every Python process of a job, so each must find its own place. The first one on a
+host owns the run there, and names itself in an environment variable that its descendants inherit.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import os
+import socket
+import sys
+from collections.abc import Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from . import launchers
+
+OWNER_VARIABLE = "_MATCHA_OWNER"
+"""Describes the run and its owner to the owner's descendants, as JSON."""
+
+REPLAYED_VARIABLE = "_MATCHA_REPLAYED"
+"""Set for a job whose kernels Nsight Compute replays, which makes its energy meaningless."""
+
+
+class Role(enum.Enum):
+    """What a process reports for its run."""
+
+    OWNER = enum.auto()
+    """The job's first process on this host. It reports the job's GPUs from the start."""
+    SIBLING = enum.auto()
+    """One of several first processes, as `srun` and `mpirun` start them. They divide the GPUs between them."""
+    DESCENDANT = enum.auto()
+    """A process under an owner. It does nothing until it takes a step or opens a span, and then reports those."""
+    SERVER = enum.auto()
+    """A process whose children are separate runs. It has a run itself only if it takes a step or opens a span."""
+
+
+@dataclass(frozen=True)
+class JobProcess:
+    """One process of a job: its run, its role, and what it passes on to the processes that it starts."""
+
+    run_id: str
+    role: Role
+    root_pid: int  # the job's processes on this host descend from it
+    is_launcher: bool = False  # of ranks, so it has no rank itself
+    is_wrapper: bool = False  # `matcha run` or `wrap`
+    owner_pid: int = field(default_factory=os.getpid)
+    # What descendants inherit:
+    traceparent: str | None = None  # of the owner's run span
+    labels: Mapping[str, str] = field(default_factory=dict)
+    output: str | None = None  # where the run file goes on this host
+
+    @classmethod
+    def find(cls, run_id: str | None, environ: Mapping[str, str], argv: Sequence[str]) -> JobProcess:
+        """Describe the calling process. `run_id` is the configured one, if any."""
+        descendant = cls._under_owner(environ)
+        if descendant and run_id in (None, descendant.run_id):
+            return descendant
+        if launchers.is_server(argv):
+            return cls(run_id or random_id(), Role.SERVER, os.getpid())
+        return cls._first_on_host(run_id or launchers.derive_run_id(environ, argv), environ, argv)
+
+    @classmethod
+    def for_wrapper(cls, run_id: str | None, environ: Mapping[str, str], command: Sequence[str]) -> JobProcess:
+        """Describe a wrapper, which stands in for its command. Inside another run, it begins one of its own."""
+        argv = launchers.launcher_within(command)
+        run_id = run_id or (random_id() if cls._under_owner(environ) else launchers.derive_run_id(environ, argv))
+        return dataclasses.replace(cls._first_on_host(run_id, environ, argv), is_wrapper=True)
+
+    @classmethod
+    def _first_on_host(cls, run_id: str | None, environ: Mapping[str, str], argv: Sequence[str]) -> JobProcess:
+        is_launcher = launchers.is_launcher(argv)
+        if is_launcher or not launchers.placement(environ):
+            return cls(run_id or random_id(), Role.OWNER, os.getpid(), is_launcher)
+        parent = os.getppid()
+        run_id = run_id or launchers.digest(f"{socket.gethostname()} {parent} {_start_time(parent)}")
+        return cls(run_id, Role.SIBLING, parent)
+
+    @classmethod
+    def _under_owner(cls, environ: Mapping[str, str]) -> JobProcess | None:
+        """Describe a descendant, if the environment names another process that still runs on this host.
+
+        sbatch and ssh pass the variable on to other hosts and later times, and exec passes it to the owner itself.
+        """
+        try:
+            run = json.loads(environ[OWNER_VARIABLE])
+            pid = int(run["owner"][0])
+            if pid > 0 and pid != os.getpid() and run["owner"] == _fingerprint(pid, environ):
+                return cls(
+                    str(run["run_id"]),
+                    Role.DESCENDANT,
+                    int(run["root_pid"]),
+                    owner_pid=pid,
+                    traceparent=run["traceparent"],
+                    labels=dict(run["labels"]),
+                    output=run["output"],
+                )
+        except (LookupError, ValueError, TypeError):
+            pass
+        return None
+
+    @property
+    def starts_at_once(self) -> bool:
+        """Whether it measures from the start, without waiting for a step or a span."""
+        return self.role in (Role.OWNER, Role.SIBLING)
+
+    @property
+    def only_starts_the_job(self) -> bool:
+        """Whether its children do the computing, so that it has a run although it takes no step."""
+        return self.is_launcher or self.is_wrapper
+
+    def forked(self, traceparent: str | None) -> JobProcess:
+        """Describe the child of a fork. Call it in that child."""
+        if self.role is Role.SERVER:
+            return dataclasses.replace(self, run_id=random_id(), root_pid=os.getpid(), owner_pid=os.getpid())
+        return dataclasses.replace(
+            self, role=Role.DESCENDANT, is_launcher=False, is_wrapper=False, traceparent=traceparent or self.traceparent
+        )
+
+    def add_to_environment(self, environ: MutableMapping[str, str], traceparent: str | None) -> None:
+        """Let the processes that this one starts join its run."""
+        if self.starts_at_once:
+            run = {
+                "owner": _fingerprint(os.getpid(), environ),
+                "run_id": self.run_id,
+                "root_pid": self.root_pid,
+                "traceparent": traceparent,
+                "labels": dict(self.labels),
+                "output": self.output,
+            }
+            environ[OWNER_VARIABLE] = json.dumps(run)
+
+    def remove_from_environment(self, environ: MutableMapping[str, str]) -> None:
+        """Keep processes that start from now on out of this run."""
+        if self.starts_at_once:
+            environ.pop(OWNER_VARIABLE, None)
+
+    def is_in_job(self, pid: int) -> bool:
+        """Whether a process on this host is one of the job's. Without /proc, only the root is known to be."""
+        while pid != self.root_pid and pid > 1 and (stat := _stat(pid)):
+            pid = int(stat[_PARENT])
+        return pid == self.root_pid
+
+    wrapping = for_wrapper  # MOVED
+    bequeath = add_to_environment  # MOVED
+    retract = remove_from_environment  # MOVED
+
+
+def random_id() -> str:
+    """Make an id of twelve hexadecimal digits, without touching the state of the job's `random`."""
+    return os.urandom(6).hex()
+
+
+def _fingerprint(pid: int, environ: Mapping[str, str]) -> list[object]:
+    """What tells a process from those with the same id on another host, in another job or at a later time."""
+    return [pid, _start_time(pid), socket.gethostname(), launchers.scheduler_job(environ)]
+
+
+def _start_time(pid: int) -> str | None:
+    """When a process started. It is empty where there is no /proc, and None if the process has ended."""
+    if Path("/proc/self/stat").exists():
+        stat = _stat(pid)
+        return stat[_START_TIME] if stat and stat[_STATE] != "Z" else None
+    if sys.platform != "win32":  # there, any signal kills
+        try:
+            os.kill(pid, 0)
+        except OSError:
+            return None
+    return ""
+
+
+_STATE, _PARENT, _START_TIME = 0, 1, 19  # positions in what `_stat` gives; see proc(5)
+
+
+def _stat(pid: int) -> list[str] | None:
+    """The fields of /proc/PID/stat that follow the command's name, which may hold anything."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
+    except OSError:
+        return None
