@@ -8,7 +8,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from ..._views.report import words
+from ..._views import figures as words
 from ..peers import IDLE_UTILIZATION, median_gpu, straggles
 from .gpus import Gpu, by_model
 from .model import Report

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from ..._outputs.phases import OTHER_PHASES
 from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN
-from ..._views.report import words
+from ..._views import figures as words
 from ..detail import DetailedProcess, SpanLog
 from ..summary import RunSummary
 from .gpus import Gpu
