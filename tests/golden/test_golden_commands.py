@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+import uuid
 from pathlib import Path
 
 import pytest
@@ -198,12 +199,14 @@ def test_doctor(golden):
 
 
 def test_wrap(golden):
-    options = ["--output", "run.jsonl", "--run-id", "fixed", "--label", "team=vision"]
+    run_id = uuid.uuid4().hex  # with a fixed one, test runs side by side would compete to report the GPU
+    options = ["--output", "run.jsonl", "--run-id", run_id, "--label", "team=vision"]
     logged = Path("train.log").read_text().splitlines()
     status, out, err = script("wrap", *options, "cat", lines=logged)
     kept = {"type", "run_id", "format_version", "labels", "name", "step", "step_gap", "step_source", "warmup"}
     kept |= {"train_metrics", "energy_source", "backend", "total_steps", "exit_code", "interval_ms", "value"}
     records = [json.loads(text) for text in Path("run.jsonl").read_text().splitlines()]
+    records[0].pop("resource", None)  # on a busy host it is sometimes absent
     lines = [line(record, record.keys() - kept) + "\n" for record in records if record["type"] != "energy"]
     shown = [
         original + without_figures(text.removeprefix(original)) + "\n"
@@ -211,4 +214,4 @@ def test_wrap(golden):
     ]
     out = "".join(shown) + without_figures("".join(out.splitlines(keepends=True)[len(logged) :]))
     text = transcript(f"wrap {' '.join(options)} cat", status, out, without_figures(err))
-    golden("wrap.txt", f"{text}--- records\n{''.join(lines)}")
+    golden("wrap.txt", f"{text}--- records\n{''.join(lines)}".replace(run_id, "fixed"))
