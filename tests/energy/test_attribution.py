@@ -4,11 +4,9 @@ import math
 import threading
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import opentelemetry_instrumentation_matcha as matcha
-from opentelemetry_instrumentation_matcha._energy import Activity, Schedule, Timeline
+from opentelemetry_instrumentation_matcha._energy.schedule import Activity, Schedule
 from support.bench import ENERGY
 from support.loads import ERROR, FOUR, STALLS, Score, outcomes, overall, run_phases, scores
 from support.nvml import BOARDS, GPU_IS_LOST, IDLE_W
@@ -284,37 +282,6 @@ def test_an_error_that_a_whole_run_shares_is_stated(make_bench):
         bench.work(1)
         run_phases(bench, [("compute", 0.12, 429), ("wait", 0.04, 85.8)], 24)
     assert scores(bench)["wait"].covered > 0.9
-
-
-SPANS = st.lists(
-    st.tuples(st.sampled_from("abc"), st.sampled_from([None, 1, 2]), st.floats(0, 0.3), st.floats(0, 0.5)), max_size=120
-)
-
-
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
-@given(SPANS, st.lists(st.floats(1e-9, 5000), min_size=1, max_size=9), st.sampled_from([0.02, 0.1]), st.booleans())
-def test_any_spans_and_readings_give_books_that_rise_and_errors_that_are_numbers(spans, watts, spacing_s, are_polled):
-    timeline, schedule, start, waiting = Timeline(0.1), Schedule(), 0.0, []
-    timeline.attribution.schedule, timeline.attribution.readings.are_polled = schedule, are_polled
-    for name, thread, gap_s, seconds in spans:
-        start += gap_s
-        waiting.append((start + seconds, start, name, thread))
-    waiting.sort(key=lambda span: -span[0])
-    for tick in range(round(12 / spacing_s)):
-        now = tick * spacing_s
-        timeline.add_power(now, watts[tick % len(watts)])
-        while waiting and waiting[-1][0] <= now:
-            end, start, name, thread = waiting.pop()
-            schedule.note(Activity(name, thread, is_step=name == "a"), start, end)
-        schedule.advance(now)
-        timeline.settle(now)
-    timeline.settle_now(now)
-    segments = schedule.segments(-math.inf, math.inf)
-    assert [s.end for s in segments[:-1]] == [s.start for s in segments[1:]]
-    for tenth in range(110):
-        tally = timeline.tally(tenth / 10, tenth / 10 + 0.07)
-        assert 0 < tally.joules < math.inf
-        assert 0 < timeline.error_j(tally, tenth / 10, tenth / 10 + 0.07) < math.inf
 
 
 def test_the_schedule_is_bounded_whatever_the_job_does():

@@ -1,12 +1,15 @@
-"""Properties of the books that hold for any readings, however wild."""
+"""Properties of the settled curve that hold for any readings, however wild."""
 
+import math
 from itertools import pairwise
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opentelemetry_instrumentation_matcha._energy import Timeline
+from opentelemetry_instrumentation_matcha._energy.attribution import Attribution
+from opentelemetry_instrumentation_matcha._energy.schedule import Activity, Schedule
+from opentelemetry_instrumentation_matcha._energy.timeline import Timeline
 
 events = st.lists(
     st.tuples(
@@ -20,6 +23,11 @@ events = st.lists(
 fractions = st.lists(st.floats(0, 1), min_size=2, max_size=20)
 
 
+def settle(timeline, stretches, attribution=None):
+    for stretch in stretches:
+        timeline.settle(stretch, (attribution or Attribution()).profile(stretch))
+
+
 def play(history):
     """Yield the timeline after each event, and once more when all is settled."""
     timeline, now, counter, watts = Timeline(counter_age_s=0.1), 100.0, 5e6, 100.0
@@ -30,12 +38,12 @@ def play(history):
         if kind == "power":
             timeline.add_power(now, watts := value)
         elif kind == "flush":
-            timeline.settle_now(now)
+            settle(timeline, timeline.take_all(now))
         else:
             timeline.add_counter(now, counter)
-        timeline.settle(now)
+        settle(timeline, timeline.take_due(now))
         yield timeline
-    timeline.settle_now(now)
+    settle(timeline, timeline.take_all(now))
     yield timeline
 
 
@@ -47,8 +55,8 @@ def cuts(timeline, parts):
 def test_adjoining_windows_add_up_to_the_whole(history, parts):
     *_, timeline = play(history)
     times = cuts(timeline, parts)
-    pieces = [timeline.tally(a, b).joules for a, b in pairwise(times)]
-    whole = timeline.tally(times[0], times[-1]).joules
+    pieces = [timeline.energy(a, b).joules for a, b in pairwise(times)]
+    whole = timeline.energy(times[0], times[-1]).joules
     assert sum(pieces) == pytest.approx(whole, abs=1e-6)
     assert all(0 <= piece <= whole for piece in pieces)
 
@@ -57,28 +65,61 @@ def test_adjoining_windows_add_up_to_the_whole(history, parts):
 def test_a_window_is_consistent_with_itself(history, parts):
     *_, timeline = play(history)
     for a, b in pairwise(cuts(timeline, parts)):
-        tally = timeline.tally(a, b)
-        assert -1e-9 <= tally.known_s <= b - a + 1e-9
-        assert tally.joules <= tally.peak_w * (b - a) + 1e-6
-        assert tally.peak_w < 50_000
+        energy = timeline.energy(a, b)
+        assert -1e-9 <= energy.known_s <= b - a + 1e-9
+        assert energy.joules <= energy.peak_w * (b - a) + 1e-6
+        assert energy.peak_w < 50_000
 
 
 @given(events)
 def test_the_total_never_falls_and_what_is_settled_never_changes(history):
     settled = []
     for timeline in play(history):
-        settled.append((timeline.settled_until, timeline.tally(0, timeline.settled_until).joules))
+        settled.append((timeline.settled_until, timeline.energy(0, timeline.settled_until).joules))
     assert settled == sorted(settled)
     assert all(a <= b for (_, a), (_, b) in pairwise(settled))
-    assert [timeline.tally(0, until).joules for until, _ in settled] == pytest.approx([j for _, j in settled])
+    assert [timeline.energy(0, until).joules for until, _ in settled] == pytest.approx([j for _, j in settled])
 
 
 def test_forgetting_the_past_leaves_the_present():
     timeline = Timeline(0.1)
     for tick in range(1000):
         timeline.add_power(tick / 10, 100 + tick % 7)
-    timeline.settle(100)
-    recent = timeline.tally(80, 90)
+    settle(timeline, timeline.take_due(100))
+    recent = timeline.energy(80, 90)
     timeline.forget(70)
-    assert timeline.tally(80, 90) == recent
-    assert timeline.tally(10, 20).known_s == 0
+    assert timeline.energy(80, 90) == recent
+    assert timeline.energy(10, 20).known_s == 0
+
+
+SPANS = st.lists(
+    st.tuples(st.sampled_from("abc"), st.sampled_from([None, 1, 2]), st.floats(0, 0.3), st.floats(0, 0.5)), max_size=120
+)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@given(SPANS, st.lists(st.floats(1e-9, 5000), min_size=1, max_size=9), st.sampled_from([0.02, 0.1]), st.booleans())
+def test_any_spans_and_readings_give_positive_energy_and_a_finite_error(spans, watts, spacing_s, are_polled):
+    timeline, attribution, schedule, start, waiting = Timeline(0.1), Attribution(), Schedule(), 0.0, []
+    attribution.join(schedule, {})
+    attribution.readings.are_polled = are_polled
+    for name, thread, gap_s, seconds in spans:
+        start += gap_s
+        waiting.append((start + seconds, start, name, thread))
+    waiting.sort(key=lambda span: -span[0])
+    for tick in range(round(12 / spacing_s)):
+        now = tick * spacing_s
+        timeline.add_power(now, watts[tick % len(watts)])
+        attribution.readings.add(now, watts[tick % len(watts)], is_polled=are_polled)
+        while waiting and waiting[-1][0] <= now:
+            end, start, name, thread = waiting.pop()
+            schedule.note(Activity(name, thread, is_step=name == "a"), start, end)
+        schedule.advance(now)
+        settle(timeline, timeline.take_due(now, attribution.hindsight_s(now)), attribution)
+    settle(timeline, timeline.take_all(now), attribution)
+    segments = schedule.segments(-math.inf, math.inf)
+    assert [s.end for s in segments[:-1]] == [s.start for s in segments[1:]]
+    for tenth in range(110):
+        energy = timeline.energy(tenth / 10, tenth / 10 + 0.07)
+        assert 0 < energy.joules < math.inf
+        assert 0 < timeline.error_j(energy, tenth / 10, tenth / 10 + 0.07) < math.inf

@@ -9,8 +9,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from .attribution import Doubt
-from .curve import Curve
-from .tally import Tally
+from .curve import Curve, Energy
 
 _DEVIATIONS = 1.96
 _LEAST_DEVIATION = 0.0035  # reading a counter can cost it about this part of its energy
@@ -65,7 +64,7 @@ class Errors:
             spread_w * min(seconds, unread_s + self.blur_s), _GAIN_WEIGHT * gain_deviation * means[0] * seconds
         )
 
-    def half_width_j(self, tally: Tally, readings: Curve, start: float, end: float) -> float:
+    def half_width_j(self, tally: Energy, readings: Curve, start: float, end: float) -> float:
         """Of the 95% interval of a whole period's tally."""
         edges = 0.0
         if tally.fitted_s < tally.known_s / 2:  # a change of power near an edge may belong on the other side of it

@@ -7,7 +7,7 @@ from collections import deque
 from typing import NamedTuple
 
 from .._devices import Device, DeviceError, LostError, UnsupportedError
-from .._energy import Fault
+from .._energy.calibration import Fault
 from .clock import Clock
 from .power import MOST_WATTS, PowerReader, Reading
 

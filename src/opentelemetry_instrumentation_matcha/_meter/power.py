@@ -6,7 +6,7 @@ import math
 from collections import deque
 
 from .._devices import Device, DeviceError, LostError, UnsupportedError
-from .._energy import Fault
+from .._energy.calibration import Fault
 from .clock import Clock
 
 Reading = tuple[float, float] | tuple[float, float, float]

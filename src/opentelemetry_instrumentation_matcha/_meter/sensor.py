@@ -1,70 +1,142 @@
-"""One device as the meter knows it: who it is, its sampler and its books."""
+"""One device as the meter knows it: who it is, and how much energy it used in any period.
+
+Three kinds of thread meet here. The device's sampler only fills its own queues. The settling task turns readings
+into settled figures, and that takes a fit, which can be slow. The job's threads ask for estimates, and must not wait.
+So the timeline is behind a lock that is held only for quick arithmetic, and the fit runs outside it, on data that
+no other thread can reach.
+"""
 
 from __future__ import annotations
 
 import math
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .._devices import Device, DeviceError, Identity, LostError
-from .._energy import BRIDGE_S, Fault, Tally, Timeline
+from .._energy.attribution import Attribution
+from .._energy.calibration import Fault
+from .._energy.curve import GAP_S, Energy
+from .._energy.model import SharedModels
+from .._energy.schedule import Schedule
+from .._energy.timeline import Stretch, Timeline
 from .._log import warn_once
 from .clock import Clock
 from .sampler import Sampler
 
 _T = TypeVar("_T")
 
-_SILENCE_S = 5.0
-_MOST_POLLED = 0.05
+_SILENCE_S = 2 * GAP_S  # so that one short gap in the readings brings no warning
+_MOST_POLLED = 0.05  # of a period's time; with less, its figure is still the counter's in the main
 _FAULTS = {Fault.FROZEN: "has stopped counting", Fault.LOSING: "is falling short (some do when they are read often)"}
 
 
 class Sensor:
-    """The timeline belongs to the settling task alone."""
+    """A device's readings and energy. Any thread may ask for figures, and none of them ever waits for a fit.
+
+    `join`, `settle`, `settle_all` and `forget` are for the settling task alone.
+    """
 
     def __init__(self, device: Device, identity: Identity, clock: Clock, *, reads_counter: bool) -> None:
         self.device = device
         self.identity = identity
         self.sampler = Sampler(device, clock, reads_counter=reads_counter)
-        self.timeline = Timeline(device.counter_age_s)
+        self._lock = threading.RLock()  # re-entrant, since the job's signal handler may ask while its thread does
+        self._timeline = Timeline(device.counter_age_s)
+        self._unfitted: list[tuple[float, float, bool]] = []  # in the timeline, and not yet in the attribution
+        self._attribution = Attribution()  # the settling task's own, and so not behind the lock
 
     def __str__(self) -> str:
         return f"{self.identity.kind.upper()} {self.identity.index} ({self.identity.uuid})"
 
+    # Figures, for any thread
+
+    @property
+    def began(self) -> float:
+        """The earliest time that readings cover, or infinity."""
+        return self._timeline.began
+
+    @property
+    def settled_until(self) -> float:
+        """The time up to which figures are final."""
+        with self._lock:
+            return self._timeline.settled_until
+
     def take_readings(self) -> None:
-        self.timeline.may_alias = self.sampler.power.may_alias
-        readings = self.timeline.attribution.readings
-        readings.are_polled, readings.average_s = self.sampler.power.is_polling, self.sampler.power.average_s
-        if fault := self.sampler.power.counter_fault:
-            self.timeline.distrust_counter(fault)
-        for reading in drain(self.sampler.power_readings):
-            self.timeline.add_power(*reading)
-        for time, joules in drain(self.sampler.counter_readings):
-            self.timeline.add_counter(time, joules)
+        """Take in what the sampler has read, so that estimates are up to date."""
+        power, timeline = self.sampler.power, self._timeline
+        with self._lock:
+            timeline.may_alias = power.may_alias
+            if fault := power.counter_fault:
+                timeline.distrust_counter(fault)
+            for reading in drain(self.sampler.power_readings):
+                timeline.add_power(*reading)
+                self._unfitted.append((reading[0], reading[1], power.is_polling))
+            for time, joules in drain(self.sampler.counter_readings):
+                timeline.add_counter(time, joules)
+
+    def energy(self, start: float, end: float) -> Energy:
+        """Return the energy of as much of a period as is settled."""
+        with self._lock:
+            return self._timeline.energy(start, end)
+
+    def estimate(self, start: float, end: float) -> Energy:
+        """Return the energy of a period at once, taking the latest readings to go on until its end."""
+        with self._lock:
+            return self._timeline.estimate(start, end)
+
+    def error_j(self, energy: Energy, start: float, end: float) -> float:
+        """Return the half-width of the 95% interval of a whole period's energy, settled or estimated."""
+        with self._lock:
+            return self._timeline.error_j(energy, start, end)
+
+    def joules_so_far(self, start: float, end: float) -> float:
+        """Return the energy of as much of a period as the readings cover, settled or not."""
+        with self._lock:
+            return self._timeline.joules_so_far(start, end)
+
+    def mean_power_w(self, start: float, end: float) -> float | None:
+        """Return the mean power over as much of a period as the readings cover, settled or not."""
+        with self._lock:
+            return self._timeline.mean_power_w(start, end)
+
+    def recent_power_w(self, over_s: float) -> float | None:
+        """Return the mean of the latest `over_s` seconds of unbroken readings."""
+        with self._lock:
+            return self._timeline.recent_power_w(over_s)
+
+    def source_of(self, energy: Energy) -> str:
+        """Say how a figure was obtained: "counter", "polled" or "simulated"."""
+        return self._source(polled=energy.polled_s > _MOST_POLLED * energy.known_s)
 
     def expected_source(self) -> str:
-        """For use before any figure is settled."""
+        """Say how figures will probably be obtained, for use before any is settled."""
         return self._source(polled=not self.sampler.has_counter)
 
-    def source_of(self, tally: Tally) -> str:
-        return self._source(polled=tally.polled_s > _MOST_POLLED * tally.known_s)
+    def _source(self, *, polled: bool) -> str:
+        return "simulated" if self.identity.backend == "simulated" else "polled" if polled else "counter"
+
+    # Health, for any thread
 
     def is_silent(self, now: float, for_s: float = _SILENCE_S) -> bool:
+        """Say whether the device has given no reading for a while."""
         return now - max(self.sampler.alive_at, self.sampler.started_at) > for_s
 
     def is_lost(self) -> bool:
+        """Say whether the driver reports the device as gone."""
         return isinstance(self.sampler.last_error, LostError)
 
     def has_caught_up(self, time: float, asked_at: float) -> bool:
-        """Whether more waiting would bring no better readings up to `time`."""
-        if self.is_silent(asked_at, BRIDGE_S) or self.is_lost() or not self.sampler.supported:
+        """Say whether more waiting would bring no better readings up to `time`."""
+        if self.is_silent(asked_at, GAP_S) or self.is_lost() or not self.sampler.supported:
             return True
-        return self.sampler.passed_at >= asked_at and self.timeline.read_until >= time
+        with self._lock:
+            return self.sampler.passed_at >= asked_at and self._timeline.read_until >= time
 
     def check(self, now: float) -> None:
-        """Say what is wrong with the sensor, if anything."""
-        if fault := self.timeline.fault:
+        """Warn of whatever is wrong with the sensor."""
+        if fault := self._timeline.fault:
             warn_once(f"{self} {fault}", f"the energy counter of {self} {_FAULTS[fault]}; using its power readings")
         if not self.sampler.supported:
             if self.identity.kind == "gpu":  # no TPU does
@@ -73,26 +145,103 @@ class Sensor:
             reason: DeviceError | str = self.sampler.last_error or "the driver does not answer"
             warn_once(f"{self} silent", f"{self} gives no readings ({reason}); its energy is left out until it does")
 
-    def _source(self, *, polled: bool) -> str:
-        return "simulated" if self.identity.backend == "simulated" else "polled" if polled else "counter"
+    # Settling, for the settling task alone
+
+    def join(self, schedule: Schedule, shared: SharedModels) -> None:
+        """Fit to a process's spans from now on, and share that work with its other GPUs of the same model."""
+        self._attribution.join(schedule, shared.setdefault(self.identity.model, {}))
+
+    def settle(self, now: float) -> None:
+        """Take in new readings, and settle what the counter has confirmed or what has waited too long for it."""
+        with self._lock:
+            self.take_readings()
+            stretches = self._timeline.take_due(now, self._attribution.hindsight_s(now))
+        self._settle(stretches)
+
+    def settle_all(self, *, extend: bool = True) -> None:
+        """Take in new readings and settle them all. With `extend`, the last holds until the device last answered."""
+        with self._lock:
+            self.take_readings()
+            stretches = self._timeline.take_all(self.sampler.alive_at if extend else -math.inf)
+        self._settle(stretches)
+
+    def forget(self, before: float) -> None:
+        """Drop what is settled and older than a time. A `RunningTotal` must have been advanced past it."""
+        with self._lock:
+            self._timeline.forget(before)
+
+    def _settle(self, stretches: list[Stretch]) -> None:
+        with self._lock:
+            new, self._unfitted = self._unfitted, []
+        readings, power = self._attribution.readings, self.sampler.power
+        readings.are_polled, readings.average_s = power.is_polling, power.average_s
+        for time, watts, is_polled in new:
+            readings.add(time, watts, is_polled=is_polled)
+        for stretch in stretches:
+            profile = self._attribution.profile(stretch)  # the slow part
+            with self._lock:
+                self._timeline.settle(stretch, profile)
+
+    @property
+    def timeline(self) -> Any:  # MOVED
+        return _OldTimeline(self)
 
 
-class Account:
-    """A sensor's energy from a given start, carried forward before the timeline forgets it."""
+class _OldTimeline:  # MOVED: the calls that went through `sensor.timeline`
+    def __init__(self, sensor: Sensor) -> None:
+        self._sensor = sensor
+
+    def __getattr__(self, name: str) -> Any:
+        new = {"tally": "energy", "foresee": "estimate", "estimate_j": "joules_so_far", "attribution": "_attribution"}
+        return getattr(self._sensor, new.get(name, name))
+
+    def settle_now(self, alive_at: float) -> None:
+        self._sensor.settle_all(extend=alive_at > -math.inf)
+
+
+class RunningTotal:
+    """A sensor's energy from a given start, carried forward before the sensor forgets it.
+
+    Only the settling task may `advance` it, and any thread may read it.
+    """
 
     def __init__(self, sensor: Sensor, start: float) -> None:
         self.sensor = sensor
-        self.start = self.until = start
-        self.tally = Tally()
+        self.start = start
+        self._carried = (start, Energy())  # one value, so that no thread sees half of an update
+
+    @property
+    def until(self) -> float:
+        return self._carried[0]
+
+    @property
+    def energy(self) -> Energy:
+        return self._carried[1]
+
+    tally = energy  # MOVED
 
     def advance(self, until: float = math.inf) -> None:
-        timeline = self.sensor.timeline
-        if (until := min(until, timeline.settled_until)) > self.until:
-            self.tally = self.tally.plus(timeline.tally(self.until, until))
-            self.until = until
+        """Add what has been settled, up to a time."""
+        carried_until, energy = self._carried
+        if (until := min(until, self.sensor.settled_until)) > carried_until:
+            self._carried = (until, energy.plus(self.sensor.energy(carried_until, until)))
+
+    def over(self, start: float, end: float, *, estimated: bool = False) -> Energy:
+        """Return the energy of the period that this total was begun for, with the part not yet carried."""
+        measure = self.sensor.estimate if estimated else self.sensor.energy
+        until, energy = self._carried
+        if until <= start:
+            return measure(start, end)
+        if until > end:  # it was ended with a time long past
+            return Energy()
+        return energy.plus(measure(until, end))
+
+
+Account = RunningTotal  # MOVED
 
 
 def weakest_source(sources: Iterable[str]) -> str | None:
+    """Return the least trustworthy of some sources, which is that of their sum."""
     return max(sources, key=["counter", "polled", "simulated"].index, default=None)
 
 

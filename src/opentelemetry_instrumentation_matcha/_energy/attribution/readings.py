@@ -51,11 +51,11 @@ class Readings:
         self._all = Sample([], [])
         self._changes = Sample([], [])  # those that differ from the one before
 
-    def add(self, time: float, watts: float) -> None:
+    def add(self, time: float, watts: float, *, is_polled: bool) -> None:
         times, values = self._all
         if times and time <= times[-1]:
             return
-        if self.are_polled and values[-1:] != [watts]:
+        if is_polled and values[-1:] != [watts]:
             self._changes.times.append(time)
             self._changes.watts.append(watts)
         times.append(time)

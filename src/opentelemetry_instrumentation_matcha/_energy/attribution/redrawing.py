@@ -7,7 +7,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..curve import Curve, Piece
 from ..schedule import Schedule, Segment
@@ -17,6 +17,9 @@ from .layout import Lens
 from .learner import Learner, Lessons
 from .model import Model
 from .readings import Readings, Roughness
+
+if TYPE_CHECKING:
+    from ..timeline import Stretch
 
 _YOUNG_INTERVAL_S, _INTERVAL_S = 1.5, 10.0  # between two lessons
 _MATURE_READINGS = 150
@@ -58,19 +61,20 @@ class Attribution:
             return 0.0
         return _HINDSIGHT_S if self._learner.readings_used > _HINDSIGHT_READINGS else math.inf
 
-    def redraw(self, curve: Curve, start: float, end: float, *, is_unbroken: bool, has_counter: bool) -> Redrawn:
-        """`curve` is drawn straight through the readings."""
-        self.readings.forget(curve.end)
+    def profile(self, stretch: Stretch) -> Redrawn:
+        """Work out the power over a stretch. This may run a fit, which is slow."""
+        start, end, curve, read_until, has_gap, has_counter, _ = stretch
+        self.readings.forget(read_until)
         spacing_s, fit = self.readings.spacing_s, None
         since, until = start - _MARGIN_READINGS * spacing_s, end + _MARGIN_READINGS * spacing_s
         segments = self.schedule.segments(since - 1, until + 1)
         with contextlib.suppress(ArithmeticError):  # readings that defeat the fit can still be integrated
-            fit = self._fit(segments, since, until, now=curve.end)
+            fit = self._fit(segments, since, until, now=read_until)
         model, integral_j = self._model, curve.joules(start, end)
         mean_w = integral_j / (end - start)
         rough = self.readings.roughness(min(start - spacing_s, end - max(2.0, 5 * spacing_s)), end + 2 * spacing_s)
         rough = rough or Roughness((_UNKNOWN_ROUGHNESS * mean_w) ** 2, 0.0)
-        if not (fit and is_unbroken):
+        if not fit or has_gap:
             layout = model.layout(segments) if segments else None
             return Redrawn(list(curve.pieces(start, end)), Doubt(model, layout, mean_w, spacing_s, rough))
         residual = Roughness(fit.level.variance, fit.level.variance * fit.level.noise.drift * spacing_s)
