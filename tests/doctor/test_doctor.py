@@ -1,7 +1,8 @@
-"""`matcha doctor`, run as a user would. A run takes seconds, so faults that do not mask each other share one."""
+"""`matcha doctor`, through its command line. Faults that do not mask each other share a run."""
 
 import dataclasses
 import json
+import logging
 import os
 import re
 import sys
@@ -9,31 +10,27 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import grpc
+import pynvml
 import pytest
 from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2, metrics_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
-from packaging.specifiers import SpecifierSet
 
 from opentelemetry_instrumentation_matcha import _doctor as package
+from opentelemetry_instrumentation_matcha._cli import main
 from opentelemetry_instrumentation_matcha._devices import SimulatedBackend, SimulatedDevice, UnsupportedError, swell
 from opentelemetry_instrumentation_matcha._devices.base import PowerReading
 from opentelemetry_instrumentation_matcha._devices.nvml import NvmlBackend
-from opentelemetry_instrumentation_matcha._doctor import (
-    delivery,
-    device_findings,
-    devices,
-    redaction,
-    sensors,
-    versions,
-)
+from opentelemetry_instrumentation_matcha._doctor import devices, environment, exports, sensors
 from opentelemetry_instrumentation_matcha._runtime.settings import Settings
 from support import rapl
 from support.jobs import BIN, MATCHA, ROOT
 from support.nvml import DRIVER_NOT_LOADED, GPU_IS_LOST, Host, uuid
 
 OURS = "opentelemetry-instrumentation-matcha"
+MANUAL = "\n".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
 
 
 class Report(dict):
@@ -50,16 +47,16 @@ class Report(dict):
 class Doctor:
     """It starts on a host whose driver is not loaded, which spares the tests of OpenTelemetry a wait for sensors."""
 
-    def __init__(self, jobs):
-        self.jobs = jobs
+    def __init__(self, jobs, monkeypatch, capsys):
+        self.jobs, self.monkeypatch, self.capsys = jobs, monkeypatch, capsys
         self.site = jobs.folder / "site"
         jobs.env |= {"PATH": str(BIN), "PYTHONPATH": str(self.site), "OTEL_PYTHON_MATCHA_BACKEND": "nvml"}
         self.with_boards().state.init_error = DRIVER_NOT_LOADED
 
     def with_boards(self, *boards):
-        host = Host.create(self.jobs.folder / f"gpus{len(boards)}", boards)
-        self.jobs.env |= host.environment()
-        return host
+        self.host = Host.create(self.jobs.folder / f"gpus{len(boards)}", boards)
+        self.jobs.env |= self.host.environment()
+        return self.host
 
     def write(self, path, text=""):
         (self.site / path).parent.mkdir(parents=True, exist_ok=True)
@@ -71,20 +68,36 @@ class Doctor:
         self.write(f"{folder}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         self.write(f"{folder}/entry_points.txt", entry_points)
 
-    def text(self, *flags, status=1, **env):
-        job = self.jobs.run(MATCHA, "doctor", *flags, status=status, **env)
-        assert job.stderr == ""
-        return job.stdout
+    def text(self, *flags, status=1, new_process=False, trial=False, **env):
+        """A new interpreter takes most of a second, so the doctor's own and the trial launch's are on request."""
+        if new_process:
+            job = self.jobs.run(MATCHA, "doctor", *flags, status=status, **env)
+            out, err = job.stdout, job.stderr
+        else:
+            self.monkeypatch.syspath_prepend(self.site)
+            if not trial:
+                self.monkeypatch.setattr(environment, "try_launch", lambda _: None)
+            with (
+                mock.patch.dict(os.environ, self.jobs.env | env, clear=True),
+                mock.patch.multiple(pynvml, nvmlLib=self.host.library, _nvmlGetFunctionPointer_cache={}),
+            ):
+                assert main(["doctor", *flags]) == status
+            out, err = self.capsys.readouterr()
+        assert err == ""
+        return out
 
-    def json(self, status=1, **env):
-        report = Report(json.loads(self.text("--json", status=status, **env)))
+    def json(self, status=1, **options):
+        report = Report(json.loads(self.text("--json", status=status, **options)))
         assert report["ok"] == (status == 0)
         return report
 
 
 @pytest.fixture
-def doctor(jobs):
-    return Doctor(jobs)
+def doctor(jobs, monkeypatch, capsys):
+    logger = logging.getLogger("opentelemetry")
+    level = logger.level
+    yield Doctor(jobs, monkeypatch, capsys)
+    logger.setLevel(level)
 
 
 def keys_in(value):
@@ -95,7 +108,8 @@ def keys_in(value):
 def test_a_working_host_passes_and_each_sensor_is_described(doctor, jobs):
     host = doctor.with_boards("buffered", "lossy", "no-counter", "buffered", "no-sensor")
     host.freeze_counter(3)
-    report = doctor.json(status=0, CUDA_VISIBLE_DEVICES="0,1,2,3", OTEL_PYTHON_MATCHA_OUTPUT="run.jsonl")
+    output = jobs.folder / "run.jsonl"
+    report = doctor.json(status=0, trial=True, CUDA_VISIBLE_DEVICES="0,1,2,3", OTEL_PYTHON_MATCHA_OUTPUT=str(output))
 
     gpus = [device for device in report["devices"] if device["kind"] == "gpu"]
     assert [(gpu["id"], gpu["used"]) for gpu in gpus] == [(uuid(index), index < 4) for index in range(5)]
@@ -113,17 +127,18 @@ def test_a_working_host_passes_and_each_sensor_is_described(doctor, jobs):
     assert report["instrumentor_loads"]
     assert [export["accepted"] for export in report["exports"]] == [True, True]
     assert [item.name for item in jobs.got.all_spans + jobs.got.all_points] == ["matcha.doctor.test"] * 2
-    assert not (jobs.folder / "run.jsonl").exists()
-
-    manual = (ROOT / "docs/doctor.md").read_text()
-    assert [key for key in keys_in(report) - report["versions"].keys() if f"`{key}`" not in manual] == []
+    assert not output.exists()
+    assert [key for key in keys_in(report) - report["versions"].keys() if f"`{key}`" not in MANUAL] == []
 
 
-def test_sick_devices_are_reported_in_tidy_text(doctor):
+def test_sick_devices_are_reported_in_tidy_text(doctor, monkeypatch):
+    monkeypatch.setattr(sensors, "WATCH_S", 0.1)
+    monkeypatch.setattr(devices, "_ANSWER_S", 1.0)
     host = doctor.with_boards("buffered", "buffered", "no-sensor", "buffered")
     host.gpus[0].name = b"\x1b[2J[red]{GPU}"
     host.gpus[1].hung, host.gpus[3].error = True, GPU_IS_LOST
     text = doctor.text(OTEL_PYTHON_MATCHA_GPUS="0-2,7", OTEL_TRACES_EXPORTER="none", OTEL_METRICS_EXPORTER="none")
+    host.gpus[1].hung = False
     assert max(map(len, text.splitlines())) <= 100
     assert r"GPU 0: \x1b[2J[red]{GPU}; a job here would use it" in text
     prose = " ".join(text.split())
@@ -136,6 +151,7 @@ def test_sick_devices_are_reported_in_tidy_text(doctor):
 
 def test_mistakes_in_the_variables_each_get_a_remedy(doctor, jobs):
     report = doctor.json(
+        trial=True,
         OTEL_TRACES_EXPORTER="otpl",
         OTEL_METRICS_EXPORTER="prometheus",
         OTEL_EXPORTER_OTLP_LOGS_PROTOCOL="http",
@@ -173,7 +189,7 @@ def test_the_backtrack_to_an_instrumentation_that_cannot_start(doctor, jobs):
     doctor.write("opentelemetry/instrumentation/auto_instrumentation/__init__.py", "import pkg_resources")
     doctor.write("pkg_resources.py", "raise ModuleNotFoundError(\"No module named 'pkg_resources'\")")
     doctor.write("opentelemetry/sdk/trace/__init__.py", "raise ImportError('half an SDK')")
-    prose = " ".join(doctor.text().split())
+    prose = " ".join(doctor.text(new_process=True).split())
     assert "failed: ModuleNotFoundError: No module named 'pkg_resources'" in prose
     assert re.search(
         r"but 0\.48b0 is installed\. remedy Run `[^`]* install [^`]*'opentelemetry-instrumentation>=", prose
@@ -205,11 +221,12 @@ def test_faults_of_the_installation_each_get_a_remedy(doctor):
     assert [name for name, remedy in remedies.items() if remedy not in report.remedy(name)] == []
 
 
-def test_the_trial_launch_finds_what_no_other_check_knows_and_no_endpoint_means_no_export(doctor, jobs):
+def test_the_trial_launch_finds_what_no_other_check_knows_and_no_endpoint_means_no_export(doctor, jobs, monkeypatch):
     del jobs.env["OTEL_EXPORTER_OTLP_ENDPOINT"], jobs.env["OTEL_EXPORTER_OTLP_PROTOCOL"]
     # Were the doctor ever to export by default, this would stop it short of the real port.
-    doctor.write("sitecustomize.py", "import grpc; grpc.insecure_channel = grpc.secure_channel = None")
-    report = doctor.json(OTEL_PYTHON_ID_GENERATOR="nonesuch")
+    for name in ("insecure_channel", "secure_channel"):
+        monkeypatch.setattr(f"opentelemetry.exporter.otlp.proto.grpc.exporter.{name}", None)
+    report = doctor.json(trial=True, OTEL_PYTHON_ID_GENERATOR="nonesuch")
     assert "'nonesuch' not found" in report.text("message", "launch-failed")
     assert "shows the whole error" in report.remedy("launch-failed")
     assert [(export["endpoint"], export["accepted"]) for export in report["exports"]] == [(None, None)] * 2
@@ -226,7 +243,7 @@ class Gatekeeper:
         return metrics_service_pb2.ExportMetricsServiceResponse(partial_success=rejection)
 
 
-def test_a_refusal_is_explained_without_any_secret(doctor):
+def test_a_refusal_is_explained_without_any_secret(doctor, caplog):
     server = grpc.server(ThreadPoolExecutor(2))
     trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Gatekeeper(), server)
     metrics_service_pb2_grpc.add_MetricsServiceServicer_to_server(Gatekeeper(), server)
@@ -245,7 +262,7 @@ def test_a_refusal_is_explained_without_any_secret(doctor):
         (False, "the endpoint rejected it: over quota"),
     ]
     assert "OTEL_EXPORTER_OTLP_HEADERS" in report.remedy("export-failed")
-    assert "hunter" not in json.dumps(report)
+    assert "hunter" not in json.dumps(report) + caplog.text
 
 
 def test_the_wrong_protocol_is_named(doctor):
@@ -257,8 +274,9 @@ def test_the_wrong_protocol_is_named(doctor):
 @pytest.mark.parametrize(
     "url", ["https://me:se@cret@host/a?key=secret", "https://me:se/cret@host/a", "me:secret@host/a"]
 )
-def test_an_endpoint_is_shown_without_its_credentials(url):
-    assert redaction.shown_url(url).removeprefix("https://") == "host/a"
+def test_an_endpoint_is_shown_without_its_credentials(url, monkeypatch):
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", url)
+    assert {route.endpoint.removeprefix("https://") for route in exports.find_routes()} == {"host/a"}
 
 
 @pytest.mark.parametrize(
@@ -272,7 +290,9 @@ def test_an_endpoint_is_shown_without_its_credentials(url):
 )
 def test_a_failure_on_the_other_protocols_port_is_blamed_on_it(exporter, endpoint, remedy):
     """Not through the command, since a real collector may have those ports."""
-    assert remedy in delivery.remedy(exporter, endpoint, "Connection reset by peer")
+    refusal = exports.Delivery(exports.Route("traces", exporter, endpoint), False, "Connection reset by peer")
+    (finding,) = exports.check_deliveries([refusal])
+    assert remedy in finding.remedy
 
 
 @pytest.fixture
@@ -285,8 +305,8 @@ def survey(monkeypatch, tmp_path):
         with rapl.StandIn(tmp_path / "rapl", time.monotonic, count=1).installed() as host:
             monkeypatch.setattr(devices, "choose_backends", lambda *_: [*accelerators, host])
             monkeypatch.setattr(devices, "hardware_backends", lambda: [*accelerators, host])
-            hardware = devices.survey(settings, os.environ)
-        return hardware, {finding.id: finding for finding in device_findings.check(hardware, settings)}
+            hardware = devices.survey(settings)
+        return hardware, {finding.id: finding for finding in devices.check(hardware, settings)}
 
     return survey
 
@@ -299,14 +319,14 @@ def vendor(name, count):
 
 def test_a_second_vendors_devices_are_numbered_from_100(survey):
     hardware, findings = survey(vendor("absent", 0), vendor("first", 1), vendor("second", 2), gpus=(101,))
-    used = {found.name: found.used for found in hardware.devices}
+    used = {device.name: device.used for device in hardware.devices}
     assert used == {"GPU 0": False, "GPU 100": False, "GPU 101": True, "CPU 0": True}
     assert findings == {}
 
 
 def test_simulated_figures_say_so(survey):
     hardware, findings = survey(vendor("simulated", 1), backend="simulated")
-    assert [found.energy_source for found in hardware.accelerators] == ["simulated"]
+    assert [device.energy_source for device in hardware.accelerators] == ["simulated"]
     assert not findings["simulated"].is_problem
 
 
@@ -315,7 +335,7 @@ def test_a_cpu_that_the_gpus_sensor_covers_is_not_used_twice(survey):
     (device,) = backend.devices()
     identity = dataclasses.replace(device.identify(), covers_cpu=True)
     device.identify = lambda: identity
-    assert {found.name: found.used for found in survey(backend)[0].devices} == {"GPU 0": True, "CPU 0": False}
+    assert {device.name: device.used for device in survey(backend)[0].devices} == {"GPU 0": True, "CPU 0": False}
 
 
 def test_a_driver_that_hangs_as_it_opens_hides_no_other(survey, monkeypatch):
@@ -324,7 +344,7 @@ def test_a_driver_that_hangs_as_it_opens_hides_no_other(survey, monkeypatch):
     hung.devices = released.wait
     hardware, findings = survey(hung, vendor("well", 1))
     released.set()
-    assert [(found.backend, found.index) for found in hardware.accelerators] == [("well", 100)]
+    assert [(device.backend, device.index) for device in hardware.accelerators] == [("well", 100)]
     assert findings["driver-failed"].is_problem
 
 
@@ -341,7 +361,7 @@ def test_a_tpu_has_no_energy_but_shows_its_ops(survey, tmp_path):
     host.cores[0].ops = ("fusion.7",)
     with host.installed() as backend:
         hardware, findings = survey(backend, gpus=(0,))
-    assert [found.hlo_ops for found in hardware.accelerators] == [["fusion.7"], None]
+    assert [device.hlo_ops for device in hardware.accelerators] == [["fusion.7"], None]
     assert findings["no-energy"].message == "TPUs report no power or energy."
 
 
@@ -387,15 +407,15 @@ def test_a_period_is_found_despite_missed_updates_but_not_from_stray_changes():
     assert sensors.update_period_s([0.0, 0.3, 1.0, 1.9]) is None
 
 
-@pytest.mark.parametrize("specifier", [">=1.43,<2", "==0.67b1", ">=0.64b0", "~=1.45.2", "~=1.12", "!=1.46.1"])
-def test_versions_are_compared_as_pip_compares_them(specifier):
-    candidates = ["0.48b0", "0.64b0", "0.67b1", "0.67b2", "0.67", "1.9.0", "1.43", "1.45.3", "1.46.1", "2.0.0"]
-    expected = [SpecifierSet(specifier).contains(version, prereleases=True) for version in candidates]
-    assert [versions.satisfies(version, specifier) for version in candidates] == expected
+@pytest.mark.parametrize(("version", "is_met"), [("0.64b0", True), ("0.100b1", True), ("0.9b0", False), ("odd", False)])
+def test_a_beta_meets_our_bounds_as_it_does_for_pip(doctor, monkeypatch, version, is_met):
+    doctor.install("opentelemetry-instrumentation", version)
+    monkeypatch.syspath_prepend(doctor.site)
+    assert ("package-version" not in [finding.id for finding in environment.check_startup(None)]) == is_met
 
 
 def test_the_manual_lists_exactly_the_findings():
     source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("*.py"))
     raised = set(re.findall(r'(?:problem|advice|Finding)\(\s*"([a-z-]+)"', source))
-    table = (ROOT / "docs/doctor.md").read_text().partition("## Findings")[2].partition("\n## ")[0]
-    assert raised == set(re.findall(r"^\| `([a-z-]+)`", table, re.MULTILINE))
+    listed = re.findall(r"^\| `([a-z-]+)` \| (?:Problem|Advice)", MANUAL, re.MULTILINE)
+    assert raised == set(listed)

@@ -1,27 +1,24 @@
-"""`matcha doctor`: says whether energy would be measured and delivered here, and what to do if not.
-
-Nothing in this package imports OpenTelemetry until it has to, since that may be the very thing that is broken.
-"""
+"""`matcha doctor` says whether energy would be measured and delivered here, and what to do if not."""
 
 from __future__ import annotations
 
 import argparse
-import io
-import json
-import sys
 
-from .._doctor.as_json import as_json
-from .._doctor.as_text import as_text
 from .._doctor.checkup import examine
+from .._views.doctor import WIDTH, checkup_document, checkup_json
+from .._views.stdout import print_document, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the command's arguments."""
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print the checkup, and return 1 if it found a problem."""
     checkup = examine()
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a device's name need not fit the locale
-    print(json.dumps(as_json(checkup), indent=2) if arguments.json else as_text(checkup))
+    if arguments.json:
+        print_json(checkup_json(checkup))
+    else:
+        print_document(checkup_document(checkup), WIDTH)
     return 0 if checkup.ok else 1

@@ -1,4 +1,4 @@
-"""Runs every check, and holds the results."""
+"""Runs all of the doctor's checks and gathers their results."""
 
 from __future__ import annotations
 
@@ -7,17 +7,19 @@ import os
 from dataclasses import dataclass
 
 from .._runtime.settings import read_settings
-from . import delivery, device_findings, devices, installation, launch, routes, variables
-from .deadline import Call
+from . import devices, environment, exports
+from .calls import BackgroundCall
 from .findings import Finding
 
 
 @dataclass(frozen=True)
 class Checkup:
+    """Everything that the doctor found out."""
+
     hardware: devices.Hardware
-    versions: dict[str, str | None]
-    launch: launch.Launch
-    deliveries: list[delivery.Delivery]
+    versions: dict[str, str | None]  # by package; None if it is not installed
+    launch_failure: str | None  # why the trial launch did not load matcha
+    deliveries: list[exports.Delivery]
     findings: list[Finding]  # problems first
 
     @property
@@ -26,22 +28,20 @@ class Checkup:
 
 
 def examine() -> Checkup:
+    """Check whether a job started from this environment would have its energy measured and delivered."""
     logging.getLogger("opentelemetry").setLevel(logging.CRITICAL)  # its warnings quote malformed headers
-    environ = dict(os.environ)
-    settings = read_settings({}, environ, quiet=True)
-    launching = Call(launch.attempt, environ)
-    hardware = devices.survey(settings, environ)  # before the imports below, whose hold on the GIL would skew it
-    ways = routes.in_force(environ)
-    deliveries = delivery.attempt(ways, environ)
-    launched = launching.result()
-    causes = [*installation.check(environ), *variables.check_switches(environ)]
+    settings = read_settings({}, os.environ, quiet=True)
+    launch = BackgroundCall(environment.try_launch, dict(os.environ))
+    hardware = devices.survey(settings)  # before the exporters are imported, which holds the GIL and would skew it
+    routes = exports.find_routes()
+    deliveries = exports.send_tests(routes)
+    launch_failure = launch.result()
     findings = [
-        *device_findings.check(hardware, settings),
-        *causes,
-        *(() if any(cause.is_problem for cause in causes) else launch.check(launched)),
-        *routes.check(ways, settings, environ),
-        *delivery.check(deliveries),
-        *variables.check_settings(environ),
+        *devices.check(hardware, settings),
+        *environment.check_startup(launch_failure),
+        *exports.check_routes(routes, settings),
+        *exports.check_deliveries(deliveries),
+        *environment.check_settings(),
     ]
     findings = sorted(dict.fromkeys(findings), key=lambda finding: not finding.is_problem)
-    return Checkup(hardware, installation.versions(), launched, deliveries, findings)
+    return Checkup(hardware, environment.versions(), launch_failure, deliveries, findings)

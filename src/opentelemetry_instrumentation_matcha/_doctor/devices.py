@@ -1,8 +1,9 @@
-"""Finds the host's devices, works out which of them a job would use, and has them all watched at once."""
+"""Finds the host's devices, works out which of them a job would use, and says what is wrong with them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from .._devices import (
@@ -19,28 +20,30 @@ from .._devices import (
 from .._meter.discovery import INDICES_PER_VENDOR
 from .._runtime.settings import Settings
 from . import sensors
-from .deadline import Call, describe
-from .findings import overheard
+from .calls import BackgroundCall, NoAnswerError
+from .findings import Finding, advice, captured_warnings, describe, problem
 
 _OPEN_S = 10.0  # without persistence mode, a driver wakes each GPU in turn
-_ANSWER_S = 3.0
+_ANSWER_S = 3.0  # a healthy device answers in milliseconds
 _ABSENT = {
     "rocm": "no AMD GPU in sysfs, and no amdsmi",
     "intel": "no Intel GPU has an energy sensor in hwmon",
     "apple": "not an Apple Silicon Mac with an arm64 Python",
     "tpu": "no TPU in /dev and on the PCI bus",
 }
+_CHECK_THE_DRIVER = "Check the driver with the vendor's tool (such as nvidia-smi) and `dmesg`."
 
 
-@dataclass
-class Found:
-    device: Device
+@dataclass(eq=False)
+class CheckedDevice:
+    """What the doctor learnt about one device."""
+
     backend: str
     index: int  # as the GPUS setting knows it
     identity: Identity | None = None
-    error: Exception | None = None
-    used: bool = False
-    sensor: sensors.Sensor | None = None
+    error: Exception | None = None  # why it could not be identified or watched
+    used: bool = False  # whether a job would use it
+    sensor: sensors.CheckedSensor | None = None
     hlo_ops: list[str] | None = None
     hlo_error: str | None = None
 
@@ -56,106 +59,200 @@ class Found:
 
 @dataclass
 class Hardware:
+    """The host's back ends and devices, as a job would find them."""
+
     backends: dict[str, Exception | None] = field(default_factory=dict)  # with why each gave no device
-    devices: list[Found] = field(default_factory=list)
-    visibility: dict[str, str] = field(default_factory=dict)  # the variables that had a say
-    unmatched: list[int | str] = field(default_factory=list)  # entries of GPUS
-    warnings: list[str] = field(default_factory=list)
+    devices: list[CheckedDevice] = field(default_factory=list)
+    visibility: dict[str, str] = field(default_factory=dict)  # the variables that chose the job's devices
+    unmatched: list[int | str] = field(default_factory=list)  # entries of GPUS that name no device
+    warnings: list[str] = field(default_factory=list)  # that the back ends would give a job
 
     @property
-    def accelerators(self) -> list[Found]:
-        return [found for found in self.devices if found.backend != HOST_BACKEND]
+    def accelerators(self) -> list[CheckedDevice]:
+        return [device for device in self.devices if device.backend != HOST_BACKEND]
 
 
-def survey(settings: Settings, environ: Mapping[str, str]) -> Hardware:
+def survey(settings: Settings) -> Hardware:
+    """Open every back end and watch all devices at once. One that hangs or fails hides no other."""
     hardware = Hardware()
-    with overheard() as hardware.warnings:
-        opened = _open(hardware, settings)
-        naming = [[Call(device.identify) for device in devices] for _, devices in opened]
+    handles: dict[CheckedDevice, Device] = {}
+    with captured_warnings() as hardware.warnings:
+        opened = _open_backends(hardware, settings)
+        identifying = {backend: [BackgroundCall(handle.identify) for handle in opened[backend]] for backend in opened}
         # As in the meter, a vendor whose driver has not answered keeps its numbers.
         vendors = [name for name, error in hardware.backends.items() if not isinstance(error, UnsupportedError)]
-        for (backend, devices), calls in zip(opened, naming, strict=True):
-            first = 0 if backend.name == HOST_BACKEND else vendors.index(backend.name) * INDICES_PER_VENDOR
-            found = [_identified(devices[i], backend, first, i, call) for i, call in enumerate(calls)]
-            hardware.devices += found
+        for backend, calls in identifying.items():
+            first_index = 0 if backend.name == HOST_BACKEND else vendors.index(backend.name) * INDICES_PER_VENDOR
+            devices = list(_identified(backend, calls, first_index))
+            handles.update(zip(devices, opened[backend], strict=True))
             if settings.gpus is None or backend.name == HOST_BACKEND:
-                _use_visible(found, backend, environ)
-                hardware.visibility |= {name: environ[name] for name in backend.visibility_variables if name in environ}
+                _use_visible(devices, backend)
+                hardware.visibility |= {v: os.environ[v] for v in backend.visibility_variables if v in os.environ}
+        hardware.devices = list(handles)
         hardware.unmatched = [name for name in settings.gpus or () if not _use_named(name, hardware.accelerators)]
         _count_cpu_once(hardware.devices)
-        _watch([found for found in hardware.devices if found.identity])
+        identified = {device: handle for device, handle in handles.items() if device.identity}
+        _watch_sensors(identified)
+        _read_hlo_ops(identified)
     return hardware
 
 
-def _open(hardware: Hardware, settings: Settings) -> list[tuple[Backend, Sequence[Device]]]:
+def _open_backends(hardware: Hardware, settings: Settings) -> dict[Backend, Sequence[Device]]:
+    """The devices of each back end that has some. Why the others have none is noted in `hardware`."""
     chosen = choose_backends(settings.backend, [gpu for gpu in settings.gpus or () if isinstance(gpu, int)])
     known = {backend.name: backend for backend in [*hardware_backends(), *chosen]}
     tried = {backend.name for backend in chosen}
     if settings.backend != "simulated":
         tried.add(HOST_BACKEND)  # it only reads files, and knows best why they are of no use
-    calls = {name: Call(_devices_of, known[name]) for name in tried}
-    opened = []
+    calls = {name: BackgroundCall(_open, known[name]) for name in tried}
+    opened = {}
     for name, backend in known.items():
         if name not in calls:
             skipped = f"not tried, as the BACKEND setting is {settings.backend}"
             reason = _ABSENT.get(name, "no sign of such a device") if settings.backend == "auto" else skipped
             hardware.backends[name] = UnsupportedError(reason)
-        elif isinstance(devices := calls[name].outcome(_OPEN_S), Exception):
-            hardware.backends[name] = devices
+        elif isinstance(outcome := calls[name].outcome(_OPEN_S), Exception):
+            hardware.backends[name] = outcome
         else:
-            hardware.backends[name] = None
-            opened.append((backend, devices))
+            hardware.backends[name], opened[backend] = None, outcome
     return opened
 
 
-def _devices_of(backend: Backend) -> Sequence[Device]:
+def _open(backend: Backend) -> Sequence[Device]:
     backend.load()
     return backend.devices()
 
 
-def _identified(device: Device, backend: Backend, first: int, position: int, call: Call[Identity]) -> Found:
-    if isinstance(identity := call.outcome(_ANSWER_S), Exception):
-        return Found(device, backend.name, first + position, error=identity)
-    return Found(device, backend.name, first + identity.index, identity)
+def _identified(backend: Backend, calls: list[BackgroundCall[Identity]], first_index: int) -> Iterator[CheckedDevice]:
+    for position, call in enumerate(calls):
+        if isinstance(outcome := call.outcome(_ANSWER_S), Exception):
+            yield CheckedDevice(backend.name, first_index + position, error=outcome)
+        else:
+            yield CheckedDevice(backend.name, first_index + outcome.index, outcome)
 
 
-def _use_visible(devices: Sequence[Found], backend: Backend, environ: Mapping[str, str]) -> None:
+def _use_visible(devices: Sequence[CheckedDevice], backend: Backend) -> None:
     # A framework does not count a device that is lost or forbidden, but one that is merely silent keeps its place.
-    counted = [found for found in devices if not isinstance(found.error, UnsupportedError | LostError)]
-    visible = backend.visible([found.identity for found in counted], environ)
-    for found in counted:
-        found.used = found.identity in visible
+    counted = [device for device in devices if not isinstance(device.error, UnsupportedError | LostError)]
+    visible = backend.visible([device.identity for device in counted], os.environ)
+    for device in counted:
+        device.used = device.identity in visible
 
 
-def _use_named(name: int | str, devices: Sequence[Found]) -> bool:
+def _use_named(name: int | str, devices: Sequence[CheckedDevice]) -> bool:
+    """Returns whether the name matched. An index also matches a device that has not said who it is."""
     if isinstance(name, int):
-        matches = [found for found in devices if found.index == name]
+        matches = [device for device in devices if device.index == name]
     else:
-        identity = find_by_uuid(name, [found.identity for found in devices if found.identity])
-        matches = [found for found in devices if identity and found.identity == identity]
-    for found in matches:
-        found.used = True
+        identity = find_by_uuid(name, [device.identity for device in devices if device.identity])
+        matches = [device for device in devices if identity and device.identity == identity]
+    for device in matches:
+        device.used = True
     return bool(matches)
 
 
-def _count_cpu_once(devices: Sequence[Found]) -> None:
-    if any(found.used and found.identity and found.identity.covers_cpu for found in devices):
-        for found in devices:
-            if found.identity and found.identity.kind == "cpu":
-                found.used = False
+def _count_cpu_once(devices: Sequence[CheckedDevice]) -> None:
+    if any(device.used and device.identity and device.identity.covers_cpu for device in devices):
+        for device in devices:
+            if device.identity and device.identity.kind == "cpu":
+                device.used = False
 
 
-def _watch(devices: Sequence[Found]) -> None:
-    watching = [Call(sensors.watch, found.device) for found in devices]
-    for found, call in zip(devices, watching, strict=True):
-        if isinstance(sensor := call.outcome(sensors.WATCH_S + _ANSWER_S), Exception):
-            found.error = sensor
+def _watch_sensors(handles: Mapping[CheckedDevice, Device]) -> None:
+    calls = {device: BackgroundCall(sensors.watch, handle) for device, handle in handles.items()}
+    for device, call in calls.items():
+        if isinstance(outcome := call.outcome(sensors.WATCH_S + _ANSWER_S), Exception):
+            device.error = outcome
         else:
-            found.sensor = sensor
-    # The question can be expensive for whoever is running on a TPU, so other jobs' chips are spared it.
-    asking = [(f, Call(read)) for f in devices if f.used and (read := getattr(f.device, "read_hlo_ops", None))]
-    for found, question in asking:
-        if isinstance(ops := question.outcome(_ANSWER_S), Exception):
-            found.hlo_error = describe(ops)
+            device.sensor = outcome
+
+
+def _read_hlo_ops(handles: Mapping[CheckedDevice, Device]) -> None:
+    """The question can be expensive for whoever is running on a TPU, so other jobs' chips are spared it."""
+    readers = {device: getattr(handle, "read_hlo_ops", None) for device, handle in handles.items() if device.used}
+    calls = {device: BackgroundCall(read) for device, read in readers.items() if read}
+    for device, call in calls.items():
+        if isinstance(outcome := call.outcome(_ANSWER_S), Exception):
+            device.hlo_error = describe(outcome)
         else:
-            found.hlo_ops = list(ops)
+            device.hlo_ops = list(outcome)
+
+
+def check(hardware: Hardware, settings: Settings) -> Iterator[Finding]:
+    """Say what the survey means for a job. An absent vendor and unreadable RAPL counters are normal."""
+    failed = {name: e for name, e in hardware.backends.items() if e and not isinstance(e, UnsupportedError)}
+    for name, error in failed.items():
+        message = f"The {name} back end failed: {describe(error)}."
+        yield Finding("driver-failed", message, _CHECK_THE_DRIVER, is_problem=name != HOST_BACKEND)
+    if not hardware.accelerators and not failed:
+        yield problem(
+            "no-device",
+            "No GPU was found, so spans would carry no energy. Each back end's reason is above.",
+            "Run this where the GPUs are: on a compute node, or in a container that was given them (`docker run "
+            "--gpus all`). To try matcha without one, set OTEL_PYTHON_MATCHA_BACKEND=simulated.",
+        )
+    yield from _check_choice(hardware, settings)
+    for device in hardware.accelerators:
+        yield from _check_device(device)
+    for warning in hardware.warnings:
+        cause, _, remedy = warning.partition("; ")
+        yield advice("device-warning", f"A job would be warned that {cause}.", remedy or _CHECK_THE_DRIVER)
+    if settings.backend == "simulated":
+        yield advice(
+            "simulated", "The figures are simulated.", "Unset OTEL_PYTHON_MATCHA_BACKEND and MATCHA_BACKEND to measure."
+        )
+
+
+def _check_choice(hardware: Hardware, settings: Settings) -> Iterator[Finding]:
+    indices = ", ".join(str(device.index) for device in hardware.accelerators if device.identity)
+    if indices and hardware.unmatched:
+        yield problem(
+            "gpus-unmatched",
+            f"The GPUS setting names {', '.join(map(str, hardware.unmatched))}, which is not exactly one device here.",
+            f"In OTEL_PYTHON_MATCHA_GPUS, choose among {indices} or their UUIDs.",
+        )
+    elif indices and settings.gpus is None and not any(device.used for device in hardware.accelerators):
+        variables = " and ".join(f"{name}={value!r}" for name, value in hardware.visibility.items())
+        yield problem(
+            "none-visible",
+            f"No device is visible to a job{f', because of {variables}' if variables else ''}.",
+            "Unset or correct the visibility variable, or name the devices in OTEL_PYTHON_MATCHA_GPUS.",
+        )
+
+
+def _check_device(device: CheckedDevice) -> Iterator[Finding]:
+    name, sensor = device.name, device.sensor
+    if error := device.error:
+        yield Finding(
+            "device-failed",
+            f"{name} {'hangs' if isinstance(error, NoAnswerError) else 'cannot be read'}: {describe(error)}.",
+            f"{_CHECK_THE_DRIVER} To do without this device, name the others in OTEL_PYTHON_MATCHA_GPUS.",
+            is_problem=device.used,
+        )
+    if not (device.used and device.identity and sensor):
+        return
+    if device.identity.kind == "tpu":
+        yield problem(
+            "no-energy",
+            "TPUs report no power or energy.",
+            "There is none. Steps still get spans, and each chip's use and memory are still reported.",
+        )
+    elif sensor.source is None:
+        yield problem(
+            "no-energy",
+            f"{name} reports neither power nor energy.",
+            "Use a whole GPU rather than a virtual one, or a newer driver. The driver's own reasons are above.",
+        )
+    elif sensor.verdict == "frozen":
+        yield advice(
+            "counter-frozen",
+            f"The energy counter of {name} stands still while it draws power.",
+            "Jobs use its power readings instead. A newer driver or firmware may bring the counter back.",
+        )
+    elif sensor.verdict == "disagrees":
+        yield advice(
+            "counter-disagrees",
+            f"The energy counter of {name} shows {sensor.counter_to_power:.0%} of what its power implies.",
+            "Try again under a steady load. If it stays low, stop any monitor that polls the counter, since some "
+            "cards lose energy at each read. Jobs use the power readings while the counter falls short.",
+        )

@@ -1,16 +1,23 @@
-"""What the doctor has to say. A problem stops energy from being measured or delivered; advice does not."""
+"""What the doctor tells its user, and how it quotes errors and warnings without giving secrets away."""
 
 from __future__ import annotations
 
 import contextlib
 import logging
+import os
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from .._log import forget_warnings
 
+_SHORTEST_SECRET = 4  # hiding every "1" would garble a message and protect nothing
+
 
 class Finding(NamedTuple):
+    """Something that is wrong, and what to do about it."""
+
     id: str  # public, through --json
     message: str
     remedy: str
@@ -18,26 +25,53 @@ class Finding(NamedTuple):
 
 
 def problem(name: str, message: str, remedy: str) -> Finding:
+    """Make a finding that stops energy from being measured or delivered."""
     return Finding(name, message, remedy, is_problem=True)
 
 
 def advice(name: str, message: str, remedy: str) -> Finding:
+    """Make a finding that does not fail the checkup."""
     return Finding(name, message, remedy, is_problem=False)
 
 
-@contextlib.contextmanager
-def overheard() -> Iterator[list[str]]:
-    """Collects the warnings that a job would have been given, in place of printing them."""
-    heard: list[str] = []
+def describe(error: BaseException) -> str:
+    """Put an error into words. Ours are written for users, and anyone else's makes little sense without its class."""
+    is_ours = type(error).__module__.startswith("opentelemetry_instrumentation_matcha.")
+    return str(error) if is_ours else f"{type(error).__name__}: {error}"
 
-    def hear(record: logging.LogRecord) -> bool:
-        heard.append(record.getMessage().removeprefix("matcha: "))
+
+def without_secrets(text: str) -> str:
+    """Hide the exporters' credentials in a reply or an error, since people paste the report into bug reports."""
+    secrets = {form for secret in _secrets() for form in (secret, unquote(secret), *unquote(secret).split())}
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "***")
+    return text
+
+
+def _secrets() -> Iterator[str]:
+    """The values of headers, and each endpoint's user, password and query values."""
+    for name, value in os.environ.items():
+        if name.startswith("OTEL_") and name.endswith("_HEADERS"):
+            yield from (header.split("=", 1)[-1].strip() for header in value.split(","))
+        elif name.startswith("OTEL_") and name.endswith("_ENDPOINT"):
+            yield from re.split("[:/]", value.rpartition("@")[0].split("://", 1)[-1])
+            yield from (pair.split("=", 1)[-1] for pair in value.partition("?")[2].split("&"))
+
+
+@contextlib.contextmanager
+def captured_warnings() -> Iterator[list[str]]:
+    """Collect the warnings that a job would have been given, in place of printing them."""
+    warnings: list[str] = []
+
+    def capture(record: logging.LogRecord) -> bool:
+        warnings.append(record.getMessage().removeprefix("matcha: "))
         return False
 
     logger = logging.getLogger("opentelemetry_instrumentation_matcha")
     forget_warnings()
-    logger.addFilter(hear)
+    logger.addFilter(capture)
     try:
-        yield heard
+        yield warnings
     finally:
-        logger.removeFilter(hear)
+        logger.removeFilter(capture)

@@ -14,18 +14,19 @@ from .._devices import Device, DeviceError, UnsupportedError
 from .._meter.power import FASTEST_POLL_S, SPARSE_SPACING_S
 
 _T = TypeVar("_T")
-Verdict = Literal["agrees", "disagrees", "frozen"]
 
-WATCH_S = 2.0
-_POLL_S = 0.005
-_DRAIN_S = 0.25
-_SPARING_S = 0.9  # on some cards each read of the counter erases 10 ms of energy, for every reader
+WATCH_S = 2.0  # enough to show a broken counter, though not to calibrate a sound one
+_POLL_S = 0.005  # four reads for each update of a sensor that moves every 20 ms, as a V100's does
+_DRAIN_S = 0.25  # well within the time that the driver's buffer of samples covers
+_SPARING_S = 0.9  # three reads in all, since on some cards each read of the counter erases 10 ms of energy
 _AGREEMENT = 0.2  # power readings run up to 11% high, and a stale counter adds 5% over so short a time
-_LEAST_UPDATES = 3
+_LEAST_UPDATES = 3  # fewer could be evenly spaced by chance
 
 
 @dataclass(frozen=True)
-class Reading:
+class CheckedReading:
+    """How well one kind of reading works."""
+
     error: str | None = None  # why it does not work
     read_cost_s: float | None = None
     update_period_s: float | None = None
@@ -38,23 +39,77 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Sensor:
-    counter: Reading
-    samples: Reading
-    power: Reading
-    verdict: Verdict | None
-    counter_to_power: float | None
-    shortest_span_s: float | None
+class CheckedSensor:
+    """How well a device's energy counter, buffered power samples and polled power work."""
+
+    counter: CheckedReading
+    samples: CheckedReading
+    power: CheckedReading
+    counter_to_power: float | None  # the counter's rise, as a share of what the power readings imply
+    shortest_span_s: float | None  # that a job could resolve
+
+    @property
+    def readings(self) -> dict[str, CheckedReading]:
+        return {"counter": self.counter, "samples": self.samples, "power": self.power}
+
+    @property
+    def verdict(self) -> Literal["agrees", "disagrees", "frozen"] | None:
+        """How the counter compares with the power readings, if the device has both."""
+        if (ratio := self.counter_to_power) is None:
+            return None
+        return "frozen" if ratio == 0 else "agrees" if abs(ratio - 1) <= _AGREEMENT else "disagrees"
 
     @property
     def source(self) -> Literal["counter", "polled"] | None:
+        """Where a job's energy would come from."""
         if self.counter.works and self.verdict != "frozen":
             return "counter"
         return "polled" if self.samples.works or self.power.works else None
 
 
+def watch(device: Device) -> CheckedSensor:
+    """Take each kind of reading for WATCH_S seconds, and sum up how it behaved."""
+    is_fast = device.counter_interval_s is not None
+    counter_probe = _Probe(device.read_energy_j, _POLL_S if is_fast else _SPARING_S)
+    samples_probe = _Probe(device.read_power_samples, _DRAIN_S)
+    power_probe = _Probe(lambda: _read_power(device), _POLL_S)
+    began_unix = time.time()
+    _take_turns(counter_probe, samples_probe, power_probe)
+
+    sampled = sorted({sample for _, batch in samples_probe.values for sample in batch if sample[0] >= began_unix})
+    polled = [reading for _, reading in power_probe.values]
+    average_s = polled[-1][1] if polled else 0.0
+    sparingly = "read sparingly, as reads can harm it"
+    counter = _sum_up_polls(counter_probe) if is_fast else counter_probe.sum_up(None, sparingly)
+    samples = _sum_up_samples(samples_probe, [stamp for stamp, _ in sampled])
+    power = _sum_up_polls(power_probe, f"a {average_s:g} s average" if average_s else "")
+
+    has_dense_samples = (samples.update_period_s or math.inf) < SPARSE_SPACING_S
+    sampled_w, polled_w = [watts for _, watts in sampled], [watts for watts, _ in polled]
+    ratio = _counter_to_power(counter_probe.values, sampled_w if has_dense_samples else polled_w or sampled_w)
+
+    # In the meter's order of preference for the shape of power.
+    if device.counter_interval_s is not None and counter.works and ratio != 0:
+        span_s = counter.update_period_s and max(counter.update_period_s, device.counter_interval_s)
+    elif has_dense_samples or not power.works:
+        span_s = samples.update_period_s
+    else:
+        span_s = power.update_period_s and max(power.update_period_s, average_s, FASTEST_POLL_S)
+    return CheckedSensor(counter, samples, power, ratio, span_s)
+
+
+def update_period_s(changes: Sequence[float]) -> float | None:
+    """Find a sensor's update period from the times when its value changed.
+
+    An update to the same value goes unseen and leaves a gap of two periods or more, so only the short gaps count.
+    """
+    gaps = sorted(after - before for before, after in itertools.pairwise(changes))
+    single = [gap for gap in gaps if gap < 1.6 * gaps[len(gaps) // 4]]
+    return statistics.median(single) if len(single) >= max(_LEAST_UPDATES, len(gaps) / 2) else None
+
+
 class _Probe(Generic[_T]):
-    """One kind of reading, taken at intervals."""
+    """Takes one kind of reading at intervals, and keeps each value with its time."""
 
     def __init__(self, read: Callable[[], _T], interval_s: float) -> None:
         self.due = -math.inf
@@ -65,6 +120,7 @@ class _Probe(Generic[_T]):
         self._error = "it was never read"
 
     def take(self) -> None:
+        """Read once, and set when the next read is due."""
         began = time.perf_counter()
         try:
             value = self._read()
@@ -77,51 +133,11 @@ class _Probe(Generic[_T]):
         self.values.append((began + cost_s / 2, value))
         self.due = began + max(self._interval_s, 2 * cost_s)  # leaves a slow driver time for its other callers
 
-    def reading(self, period_s: float | None, remark: str = "", *, may_be_faster: bool = False) -> Reading:
+    def sum_up(self, period_s: float | None, remark: str = "", *, may_be_faster: bool = False) -> CheckedReading:
+        """Give the cost of a read beside these figures, or the last error if no read succeeded."""
         if not self.values:
-            return Reading(self._error)
-        return Reading(None, statistics.median(self._costs_s), period_s, may_be_faster, remark)
-
-    def polled_reading(self, remark: str = "") -> Reading:
-        changes = [now for (_, before), (now, value) in itertools.pairwise(self.values) if value != before]
-        if period_s := update_period_s(changes):
-            return self.reading(period_s, remark, may_be_faster=len(changes) > 0.9 * len(self.values))
-        why = "it changed too seldom to tell" if changes else "the reading was steady"
-        return self.reading(None, "; ".join(filter(None, [why, remark])))
-
-
-def watch(device: Device) -> Sensor:
-    is_fast = device.counter_interval_s is not None
-    counter = _Probe(device.read_energy_j, _POLL_S if is_fast else _SPARING_S)
-    samples = _Probe(device.read_power_samples, _DRAIN_S)
-    power = _Probe(lambda: _read_power(device), _POLL_S)
-    began_unix = time.time()
-    _take_turns(counter, samples, power)
-
-    fresh = sorted({sample for _, batch in samples.values for sample in batch if sample[0] >= began_unix})
-    average_s = power.values[-1][1][1] if power.values else 0.0
-    of_counter = counter.polled_reading() if is_fast else counter.reading(None, "read sparingly, as reads can harm it")
-    of_samples = _samples_reading(samples, [stamp for stamp, _ in fresh])
-    of_power = power.polled_reading(f"a {average_s:g} s average" if average_s else "")
-    has_dense_samples = (of_samples.update_period_s or math.inf) < SPARSE_SPACING_S
-    sampled_w, polled_w = [watts for _, watts in fresh], [watts for _, (watts, _) in power.values]
-    ratio = _counter_to_power(counter.values, sampled_w if has_dense_samples else polled_w or sampled_w)
-
-    # In the meter's order of preference for the shape of power.
-    if device.counter_interval_s is not None and of_counter.works and ratio != 0:
-        span_s = of_counter.update_period_s and max(of_counter.update_period_s, device.counter_interval_s)
-    elif has_dense_samples or not of_power.works:
-        span_s = of_samples.update_period_s
-    else:
-        span_s = of_power.update_period_s and max(of_power.update_period_s, average_s, FASTEST_POLL_S)
-    return Sensor(of_counter, of_samples, of_power, _verdict(ratio), ratio, span_s)
-
-
-def update_period_s(changes: Sequence[float]) -> float | None:
-    """From the times when a value changed. An update to the same value goes unseen, so the short gaps tell."""
-    gaps = sorted(after - before for before, after in itertools.pairwise(changes))
-    single = [gap for gap in gaps if gap < 1.6 * gaps[len(gaps) // 4]]
-    return statistics.median(single) if len(single) >= max(_LEAST_UPDATES, len(gaps) / 2) else None
+            return CheckedReading(self._error)
+        return CheckedReading(None, statistics.median(self._costs_s), period_s, may_be_faster, remark)
 
 
 def _take_turns(*probes: _Probe[Any]) -> None:
@@ -138,21 +154,24 @@ def _read_power(device: Device) -> tuple[float, float]:
     return reading
 
 
-def _samples_reading(probe: _Probe[Any], stamps: Sequence[float]) -> Reading:
+def _sum_up_polls(probe: _Probe[Any], remark: str = "") -> CheckedReading:
+    changes = [now for (_, before), (now, value) in itertools.pairwise(probe.values) if value != before]
+    if period_s := update_period_s(changes):
+        return probe.sum_up(period_s, remark, may_be_faster=len(changes) > 0.9 * len(probe.values))
+    why = "it changed too seldom to tell" if changes else "the reading was steady"
+    return probe.sum_up(None, "; ".join(filter(None, [why, remark])))
+
+
+def _sum_up_samples(probe: _Probe[Any], stamps: Sequence[float]) -> CheckedReading:
     if probe.values and not stamps:
-        return Reading(f"the driver buffered no sample in {WATCH_S:g} s")
+        return CheckedReading(f"the driver buffered no sample in {WATCH_S:g} s")
     gaps = [after - before for before, after in itertools.pairwise(stamps)]
-    return probe.reading(statistics.median(gaps)) if gaps else probe.reading(None, "only one sample arrived")
+    return probe.sum_up(statistics.median(gaps)) if gaps else probe.sum_up(None, "only one sample arrived")
 
 
 def _counter_to_power(counts: Sequence[tuple[float, float]], watts: Sequence[float]) -> float | None:
+    """None unless the counter's reads cover most of the time that the power readings do."""
     if not counts or not any(watts):
         return None
     (start, start_j), (end, end_j) = counts[0], counts[-1]
     return (end_j - start_j) / (end - start) / statistics.fmean(watts) if end - start > 0.75 * WATCH_S else None
-
-
-def _verdict(ratio: float | None) -> Verdict | None:
-    if ratio is None:
-        return None
-    return "frozen" if ratio == 0 else "agrees" if abs(ratio - 1) <= _AGREEMENT else "disagrees"

@@ -6,7 +6,7 @@ import itertools
 import os
 import signal
 
-from .._doctor.findings import overheard
+from .._doctor.findings import captured_warnings
 from .._messages import say
 from .events import Events
 from .frame import screen
@@ -19,7 +19,7 @@ def show(events: Events, output: Output) -> None:
     """Until `q` is pressed. The terminal is taken only once there is something to show, and not for an error."""
     first = next(event for event in events if isinstance(event, Snapshot))
     terminal = Terminal(output)
-    with overheard() as warnings:  # they would be lost with the screen
+    with captured_warnings() as warnings:  # they would be lost with the screen
         try:
             terminal.take()
             terminal.listen(events.press)
