@@ -4,7 +4,7 @@ import random
 import time
 
 from harness import header, row
-from opentelemetry_instrumentation_matcha._wrapper.logs import LogParser, LogStream
+from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser, LogStream
 
 CHUNK = 64 * 1024
 SIZE = 16_000_000

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._wrapper.logs import LogParser, LogStream, Report
+from opentelemetry_instrumentation_matcha._steps.log_lines import LogReport
+from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser, LogStream
 
 LABELLED = Path(__file__).parents[3] / "shared" / "data" / "loglines.json"
 TIMES = "[00:12<00:38,  7.85it/s"
@@ -139,7 +140,7 @@ SCORES = [
 
 
 def read(text, parser=None):
-    """Through a stream, so that the line has to get past the sieve as well."""
+    """Through a stream, so that the line has to get past the keyword search as well."""
     reports = LogStream(parser or LogParser()).feed(f"\n{text}\n".encode())
     return reports[0][1] if reports else None
 
@@ -159,7 +160,7 @@ def test_other_output_is_ignored(text):
 
 @pytest.mark.parametrize(("text", "metrics"), SCORES)
 def test_scores_without_a_step_are_kept_under_their_split(text, metrics):
-    assert read(text) == Report(None, None, metrics, False)
+    assert read(text) == LogReport(None, None, metrics, False)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +203,7 @@ def test_the_loss_survives_the_limit_on_metrics():
     ],
 )
 def test_a_pattern_overrides_detection(pattern, text, step):
-    assert read(text, LogParser(pattern)) == (step and Report(step, None, {"loss": 2.5}, True))
+    assert read(text, LogParser(pattern)) == (step and LogReport(step, None, {"loss": 2.5}, True))
 
 
 @pytest.mark.parametrize(("pattern", "problem"), [("step (", "not a regular expression"), (r"step \d+", "no group")])

@@ -1,4 +1,4 @@
-"""Bytes into segments: chunk boundaries, unfinished bars, floods and hostile input."""
+"""Bytes into lines: chunk boundaries, unfinished bars, floods and hostile input."""
 
 import itertools
 import re
@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from opentelemetry_instrumentation_matcha._wrapper.logs import LogParser, LogStream
+from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser, LogStream
 
 BAR = "\r 10%|█   | {}/50 [00:04<00:09,  2.50it/s]"
 FRAGMENTS = [
@@ -76,7 +76,7 @@ def test_half_a_line_is_not_read_early():
     assert stream.feed(b"2\n")[0][1].step == 12
 
 
-def test_a_line_of_over_a_megabyte_is_passed_over():
+def test_a_line_of_over_a_megabyte_is_skipped():
     assert [report.step for report in in_chunks(f"step 1 loss 2.5 {'x' * 1_000_000}\nstep 2")] == [1, 2]
     long = f"step 1 loss 2.5 {'x' * 1_100_000}\nstep 2"
     assert [report.step for report in in_chunks(long)] == [2]
@@ -93,9 +93,9 @@ def test_an_endless_line_is_not_kept():
     assert peak < 3_000_000
 
 
-def test_a_hundred_steps_among_decoys_are_all_read():
-    decoys = "".join(f"[{n}/9] Building step {n} of the wheel\nEvaluating iter {n}/9\n" for n in range(5))
-    text = "".join(f"{decoys}step {n} loss 2.5\n" for n in range(100))
+def test_a_hundred_steps_among_lookalikes_are_all_read():
+    lookalikes = "".join(f"[{n}/9] Building step {n} of the wheel\nEvaluating iter {n}/9\n" for n in range(5))
+    text = "".join(f"{lookalikes}step {n} loss 2.5\n" for n in range(100))
     assert [report.step for report in in_chunks(text)] == list(range(100))
 
 

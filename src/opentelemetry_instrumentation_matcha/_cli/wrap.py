@@ -7,7 +7,7 @@ import os
 
 from .. import _wrapper as wrapper
 from .._messages import CommandError, say
-from .._wrapper.logs import LogParser
+from .._wrapper.logs.parser import LogParser
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

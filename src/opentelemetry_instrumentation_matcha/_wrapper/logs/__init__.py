@@ -1,10 +1,10 @@
 """Finds training steps and their metrics in a job's output.
 
-`stream` cuts bytes into segments and `sieve` picks the few worth reading. `lines` and `bars` say what one segment
-shows, with no memory. `loops`, `counter` and `pauses` remember, and work out how many steps have passed since when.
+`parser` is the way in: it cuts bytes into lines and picks those worth reading. `classify` says what one line shows,
+from the counts and metrics that `fields` extracts. `counting` remembers earlier lines, and works out how many steps
+each new one stands for.
 """
 
-from .parser import LogParser, Report
-from .stream import LogStream
-
-__all__ = ["LogParser", "LogStream", "Report"]
+from ..._steps.log_lines import LogReport as Report  # noqa: F401  # MOVED
+from .parser import LogParser as LogParser  # MOVED
+from .parser import LogStream as LogStream  # MOVED
