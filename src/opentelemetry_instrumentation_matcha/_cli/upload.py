@@ -12,20 +12,21 @@ from .._messages import CommandError, printable, say
 from .._records.reader import RunFileError
 from .._upload import exporters
 from .._upload.cursor import CursorError
-from .._upload.endpoint import Endpoint, otlp_exporter_name
+from .._upload.endpoint import Endpoint
 from .._upload.exporters import Signal
 from .._upload.files import count_lines_of_files
 from .._upload.replay import Replay, counted
+from . import otlp_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("paths", nargs="+", type=Path, metavar="PATH", help="a run file, or a folder of them")
-    exporters.add_arguments(parser)
+    otlp_flags.add_arguments(parser)
     parser.add_argument("--force", action="store_true", help="send everything, even what was sent before")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    os.environ.update(exporters.variables_for(arguments))
+    os.environ.update(otlp_flags.as_variables(arguments))
     logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)  # we report a failure ourselves, once
     wanted = _wanted_exporters()
     with contextlib.ExitStack() as stack:
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _wanted_exporters() -> list[tuple[Signal, str]]:
     if not any(map(exporters.endpoint, exporters.SIGNALS)):
         raise CommandError("no endpoint to upload to; give --otlp URL, or set OTEL_EXPORTER_OTLP_ENDPOINT")
-    wanted = [(signal, name) for signal in exporters.SIGNALS if (name := otlp_exporter_name(signal))]
+    wanted = [(signal, name) for signal in exporters.SIGNALS if (name := exporters.otlp_name(signal))]
     if not wanted:
         raise CommandError("nothing to send; unset OTEL_SDK_DISABLED, OTEL_TRACES_EXPORTER and OTEL_METRICS_EXPORTER")
     return wanted

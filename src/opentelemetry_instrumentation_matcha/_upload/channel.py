@@ -41,7 +41,7 @@ class Channel:
         self.failure: str | None = None
         self._batch = batch
         self._warn = warn
-        self._folder = cursor_folder() / endpoint.cursor_name
+        self._folder = cursor_folder() / endpoint.identity
         self._cursor: Cursor
         self._unsent: list[Mark] = []
         self._is_skipping = False

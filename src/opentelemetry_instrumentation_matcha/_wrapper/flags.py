@@ -7,10 +7,10 @@ import dataclasses
 import os
 import re
 
+from .._cli import otlp_flags
 from .._cli.flag_values import milliseconds, parsed
 from .._messages import CommandError
 from .._runtime.settings import LEAST_INTERVAL_MS, Settings, read_settings
-from .._upload import exporters
 
 _SUFFIX_INTERVAL_MS = 100
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--label", action="append", default=[], metavar="KEY=VALUE", help="label the run (repeatable)")
     add("--run-id", metavar="ID", help="default: MATCHA_RUN_ID, else the scheduler's job, else random")
     add("--prometheus", metavar="[HOST]:PORT", help="serve metrics for Prometheus, as on :9464")
-    exporters.add_arguments(parser)
+    otlp_flags.add_arguments(parser)
     add("--otlp-interval", type=milliseconds, metavar="MS", help="export metrics this often (default: 10000)")
     add("command", nargs=argparse.REMAINDER, metavar="[--] COMMAND ...")
 
@@ -52,7 +52,7 @@ def job_variables(arguments: argparse.Namespace, command: list[str]) -> dict[str
         f"OTEL_PYTHON_MATCHA_{name.upper()}": raw for name in ("gpus", "run_id") if (raw := getattr(arguments, name))
     }
     if any(re.search(r"\bopentelemetry-instrument\b", argument) for argument in command):
-        variables |= exporters.variables_for(arguments)
+        variables |= otlp_flags.as_variables(arguments)
     return variables
 
 
