@@ -151,6 +151,13 @@ def test_the_library_is_not_called_in_a_fork(backend, mac, monkeypatch):
             call()
 
 
+def test_each_run_of_a_process_uses_the_same_monitor(mac, backend):
+    backend.devices()
+    mac.open_error = RuntimeError("a second monitor would be kept until the exit")
+    (gpu,) = AppleBackend().devices()
+    assert gpu.read_energy_j() > 0
+
+
 def test_the_monitor_serves_exit_handlers_and_is_freed_after_them(tmp_path):
     (tmp_path / "zeus_apple_silicon.py").write_text("""
 import os

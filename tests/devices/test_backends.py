@@ -7,7 +7,8 @@ import sys
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._devices import DeviceError, UnsupportedError, choose_backends
+from opentelemetry_instrumentation_matcha._devices.backends import choose_backends
+from opentelemetry_instrumentation_matcha._devices.base import DeviceError, UnsupportedError
 from opentelemetry_instrumentation_matcha._devices.nvml import NvmlBackend
 from support import rocm
 from support.bench import ENERGY
@@ -278,12 +279,13 @@ def test_detection_finds_what_is_present_and_obeys_the_setting(bench, tmp_path):
 
 def test_an_absent_vendors_module_is_not_even_imported(jobs):
     source = """
-        import sys
-        from opentelemetry_instrumentation_matcha import _devices
+        import os, sys
+        from opentelemetry_instrumentation_matcha._devices import backends
 
-        _devices.os.path.exists = lambda path: False
-        _devices.choose_backends("auto", [])
-        print(*(name for name in ("nvml", "intel", "tpu", "rapl") if f"{_devices.__name__}.{name}" in sys.modules))
+        os.path.exists, sys.platform = lambda path: False, "linux"
+        backends.choose_backends("auto", [])
+        vendors = "nvml", "rocm", "intel", "apple", "tpu", "rapl"
+        print(*(name for name in vendors if f"{backends.__package__}.{name}" in sys.modules))
     """
     assert jobs.run(sys.executable, jobs.script(source)).stdout == "nvml\n"
 

@@ -6,8 +6,14 @@ import sys
 import pytest
 from pytest import approx  # noqa: PT013
 
-from opentelemetry_instrumentation_matcha._devices import DeviceError, LostError, Status, UnsupportedError, find_by_uuid
-from opentelemetry_instrumentation_matcha._devices.intel import zes
+from opentelemetry_instrumentation_matcha._devices import intel_zes as zes
+from opentelemetry_instrumentation_matcha._devices.base import (
+    DeviceError,
+    LostError,
+    Status,
+    UnsupportedError,
+    find_device,
+)
 from support import intel
 from support.counters import Time, write
 from support.intel import IDLE_W, PACKAGE_SHARE, StandIn
@@ -52,7 +58,7 @@ def test_each_card_counts_once_whatever_is_nested_in_it(make, time, source):
         (0, "intel-0000:0a:00.0", 2),
         (1, "intel-0000:1a:00.0", 2),
     ]
-    assert find_by_uuid("intel-0000:1a", found) is found[1]
+    assert find_device("intel-0000:1a", found) is found[1]
 
 
 @every_source

@@ -5,7 +5,7 @@ import sys
 import pytest
 from pytest import approx  # noqa: PT013
 
-from opentelemetry_instrumentation_matcha._devices import DeviceError, LostError, UnsupportedError
+from opentelemetry_instrumentation_matcha._devices.base import DeviceError, LostError, UnsupportedError
 from opentelemetry_instrumentation_matcha._devices.rapl import RaplBackend
 from support.counters import Time, write
 from support.rapl import DRAM_IDLE_W, IDLE_W, StandIn

@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from opentelemetry_instrumentation_matcha._devices import rocm_driver
 from opentelemetry_instrumentation_matcha._devices.base import DeviceError, LostError, Status, UnsupportedError
-from opentelemetry_instrumentation_matcha._devices.rocm import RocmBackend, library
+from opentelemetry_instrumentation_matcha._devices.rocm import RocmBackend
 from support import rocm
 from support.rocm import MI210, MI250X, MI300A, MI300X, ONES_16, ONES_32, ONES_64, RADEON, RYZEN
 
@@ -397,7 +398,7 @@ def test_one_thread_at_a_time_is_in_the_library_even_the_jobs(make_host, source)
 
 
 def test_a_hung_call_stops_neither_the_other_gpus_nor_the_job(make_host, monkeypatch):
-    monkeypatch.setattr(library, "_PATIENCE_S", 0.01)
+    monkeypatch.setattr(rocm_driver, "_HUNG_S", 0.01)
     host = make_host(MI300X, MI300X)
     hung, other = host.open()
     before = other.read_energy_j()

@@ -13,7 +13,8 @@ from unittest import mock
 import grpc
 import pytest
 
-from opentelemetry_instrumentation_matcha._devices.tpu import TpuBackend, runtime
+from opentelemetry_instrumentation_matcha._devices import tpu_runtime as runtime
+from opentelemetry_instrumentation_matcha._devices.tpu import TpuBackend
 
 pytest.importorskip("tpu_info")
 from tpu_info.device import TpuChip

@@ -1,9 +1,8 @@
-"""The GPU of an Apple Silicon Mac: IOReport's energy model, through zeus-apple-silicon."""
+"""Reads the GPU of an Apple Silicon Mac from IOReport's energy model, through zeus-apple-silicon."""
 
 from __future__ import annotations
 
 import atexit
-import contextlib
 import functools
 import importlib
 import os
@@ -11,51 +10,47 @@ import platform
 import sys
 import uuid
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._hints import pip
-from .base import Device, DeviceError, Identity, PowerReading, Status, UnsupportedError
+from .base import Backend, Device, DeviceError, Identity, UnsupportedError, or_none
 
 _IMPORTING_PID = os.getpid()
 _MOST_MJ = (2**63 - 1) // 10**6  # the channel is an int64 of nanojoules
 
+# The bindings print a leak warning if a monitor outlives the interpreter, as one that a daemon thread can reach does.
+# So atexit owns the process's one monitor, and lets go of it only when every exit handler has run.
+_monitors: weakref.WeakValueDictionary[object, Callable[[], Any]] = weakref.WeakValueDictionary()
 
-class AppleBackend:
+
+class AppleBackend(Backend):
+    """The one GPU of an Apple Silicon Mac."""
+
     name = "apple"
-    visibility_variables: tuple[str, ...] = ()
 
     def is_present(self) -> bool:
         return sys.platform == "darwin" and os.uname().machine == "arm64"
 
     def load(self) -> None:
-        with contextlib.suppress(DeviceError):  # `devices` says why
-            _zeus()
+        or_none(_zeus)
 
     def devices(self) -> Sequence[Device]:
         _refuse_in_fork()
         if any(_sysctl("kern.hv_vmm_present")):  # the library would crash on the missing group of channels
             raise UnsupportedError("macOS reports no energy inside a virtual machine")
-        zeus = _zeus()
-        try:
-            sample = functools.partial(zeus.AppleEnergyMonitor().get_cumulative_energy)
-        except Exception as error:
-            raise UnsupportedError(f"IOReport cannot be opened: {error}") from error
+        sample = _open_monitor(_zeus())
         if _gpu_mj(sample) is None:
             raise UnsupportedError("IOReport lists no GPU Energy channel; a newer zeus-apple-silicon may know this Mac")
-        # The bindings print a leak warning if a monitor outlives the interpreter, as one that a daemon thread can
-        # reach does. So atexit owns it, and lets go of it only when every exit handler has run.
-        atexit.register(id, sample)
         return [AppleDevice(weakref.ref(sample))]
 
-    def visible(self, found: Sequence[Identity | None], environ: Mapping[str, str]) -> list[Identity | None]:
-        return list(found)
 
+class AppleDevice(Device):
+    """The GPU's channel of IOReport. It holds the monitor weakly."""
 
-class AppleDevice:
-    can_draw_nothing = True
+    can_draw_nothing = True  # the counter stands still while the GPU is powered down
     counter_age_s = 0.01
-    counter_interval_s: float | None = 0.25  # a sample holds the GIL for about 3.5 ms, so this takes 1.4% of it
+    counter_interval_s = 0.25  # a sample holds the GIL for about 3.5 ms, so this takes 1.4% of it
 
     def __init__(self, sample: Callable[[], Callable[[], Any] | None]) -> None:
         self._sample = sample
@@ -71,7 +66,6 @@ class AppleDevice:
         )
 
     def read_energy_j(self) -> float:
-        """It stands still while the GPU is powered down, which is a true reading of 0 W."""
         _refuse_in_fork()
         if (sample := self._sample()) is None:
             raise DeviceError("the interpreter is exiting")
@@ -79,15 +73,6 @@ class AppleDevice:
         if millijoules is None or not 0 <= millijoules < _MOST_MJ:
             raise DeviceError(f"IOReport gave no valid GPU energy ({millijoules})")
         return millijoules / 1e3
-
-    def read_power(self) -> PowerReading:
-        raise UnsupportedError("IOReport gives energy, not power")
-
-    def read_power_samples(self) -> Sequence[tuple[float, float]]:
-        raise UnsupportedError("IOReport keeps no power samples")
-
-    def read_status(self) -> Status:
-        return Status()
 
 
 def _zeus() -> Any:
@@ -98,6 +83,18 @@ def _zeus() -> Any:
             f"zeus-apple-silicon cannot be imported ({error}); on an Apple Silicon Mac, with an arm64 Python, "
             f"run `{pip('install', 'zeus-apple-silicon')}`"
         ) from error
+
+
+def _open_monitor(zeus: Any) -> Callable[[], Any]:
+    """Give the function that takes a sample of every channel."""
+    try:
+        monitor_class = zeus.AppleEnergyMonitor
+        if (sample := _monitors.get(monitor_class)) is None:
+            sample = _monitors[monitor_class] = functools.partial(monitor_class().get_cumulative_energy)
+            atexit.register(id, sample)
+    except Exception as error:
+        raise UnsupportedError(f"IOReport cannot be opened: {error}") from error
+    return sample
 
 
 def _gpu_mj(sample: Callable[[], Any]) -> int | None:
@@ -117,7 +114,7 @@ def _refuse_in_fork() -> None:
 
 
 def _sysctl(name: str) -> bytes:
-    """Empty where the system has no such value."""
+    """Read a value of the kernel's. It is empty where the system has no such value."""
     try:
         ctypes = importlib.import_module("ctypes")
         sysctlbyname = ctypes.CDLL(None).sysctlbyname

@@ -1,15 +1,28 @@
-"""NVIDIA GPUs, through nvidia-ml-py."""
+"""Reads NVIDIA GPUs, through nvidia-ml-py."""
 
 from __future__ import annotations
 
-import contextlib
 import importlib
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .base import Details, Device, DeviceError, Identity, LostError, PowerReading, Status, UnsupportedError, or_none
-from .cuda_visibility import cuda_visible
+from .._log import warn_once
+from .base import (
+    Backend,
+    Details,
+    Device,
+    DeviceError,
+    Identity,
+    LostError,
+    OptionalReadings,
+    PowerReading,
+    Status,
+    UnsupportedError,
+    find_device,
+    or_none,
+)
 
 # Values from nvml.h, spelt out because older releases of nvidia-ml-py lack some of the names.
 _UNINITIALIZED, _NOT_FOUND, _GPU_IS_LOST = 1, 6, 15
@@ -36,9 +49,12 @@ _THROTTLE_REASONS = {
     "other": ~0x1FF,  # bit 0x1 only says that the GPU is idle
 }
 _UNHEALTHY_REASONS = 0x8 | 0x20 | 0x40 | 0x80  # the power cap is normal under load
+_VISIBLE_INDEX = re.compile(r"\+?([0-9]{1,9})")  # CUDA drops whatever follows the digits
 
 
-class NvmlBackend:
+class NvmlBackend(Backend):
+    """The host's NVIDIA GPUs."""
+
     name = "nvml"
     visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
@@ -46,8 +62,7 @@ class NvmlBackend:
         return sys.platform != "darwin"  # only loading the library tells, under WSL and in containers
 
     def load(self) -> None:
-        with contextlib.suppress(DeviceError):  # `devices` says why
-            _pynvml()
+        or_none(_pynvml)
 
     def devices(self) -> Sequence[Device]:
         # Never shut down: that call can hang too, and the job may be using NVML itself.
@@ -57,19 +72,34 @@ class NvmlBackend:
         return [NvmlDevice(index) for index in range(count)]
 
     def visible(self, found: Sequence[Identity | None], environ: Mapping[str, str]) -> list[Identity | None]:
-        return cuda_visible(found, environ)
+        """Read CUDA_VISIBLE_DEVICES as CUDA does, for NVML ignores it. Two MIG slices of a card give the card twice."""
+        ordered = _in_bus_order(found)
+        setting = environ.get("CUDA_VISIBLE_DEVICES")
+        if setting is None:
+            return ordered
+        entries = [entry.strip() for entry in setting.split(",")]
+        if not _VISIBLE_INDEX.match(entries[0]):
+            return _by_uuid(entries, [gpu for gpu in found if gpu])
+        if len({gpu.model for gpu in found if gpu}) > 1 and environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
+            warn_once(
+                "device order",
+                "this host has GPUs of different models, which CUDA numbers fastest first, so the indices in "
+                "CUDA_VISIBLE_DEVICES may name other GPUs than those measured; set CUDA_DEVICE_ORDER=PCI_BUS_ID",
+            )
+        return _by_index(entries, ordered)
 
 
-class NvmlDevice:
+class NvmlDevice(Device):
+    """One physical NVIDIA GPU, with any MIG slices that it has."""
+
     counter_age_s = 0.1  # the longest update period reported for any board
-    counter_interval_s: float | None = None
 
     def __init__(self, index: int) -> None:
         self._index = index
         self._handle: Any = None
         self._newest_sample_us = 0
         self._usage_is_averaged: bool | None = None
-        self._unsupported: set[tuple[object, ...]] = set()
+        self._optional_readings = OptionalReadings()
 
     def identify(self) -> Identity:
         uuid = self._get("UUID")
@@ -80,7 +110,7 @@ class NvmlDevice:
             model=model,
             vendor="NVIDIA",
             backend=NvmlBackend.name,
-            driver_version=or_none(lambda: _call("nvmlSystemGetDriverVersion")),
+            driver_version=or_none(_call, "nvmlSystemGetDriverVersion"),
             bus_id=pci and f"{pci.domain:08x}:{pci.bus:02x}:{pci.device:02x}",
             partitions=self._mig_uuids(),
             covers_cpu="GH200" in model,  # its counter is the whole module's, and no call says so
@@ -134,6 +164,7 @@ class NvmlDevice:
         )
 
     def read_details(self) -> Details:
+        """Read what only the live monitor shows."""
         fan_percent, state = self._optional("FanSpeed"), self._optional("PerformanceState")
         lists = (self._optional(f"{kind}RunningProcesses") or () for kind in ("Graphics", "Compute"))
         return Details(
@@ -152,19 +183,8 @@ class NvmlDevice:
             _call("nvmlInit")
             raise
 
-    def _optional(self, *query: Any) -> Any:
-        """A reading that we can do without. One that is unsupported is not asked for again."""
-        if query in self._unsupported:
-            return None
-        try:
-            return self._get(*query)
-        except UnsupportedError:
-            self._unsupported.add(query)
-        except LostError:
-            raise
-        except DeviceError:
-            pass
-        return None
+    def _optional(self, what: str, *args: object) -> Any:
+        return self._optional_readings.take(self._get, what, *args)
 
     def _first_of(self, *queries: tuple[Any, ...]) -> Any:
         return next((value for query in queries if (value := self._optional(*query)) is not None), None)
@@ -187,11 +207,11 @@ class NvmlDevice:
 
 
 class _NotFoundError(DeviceError):
-    pass
+    """NVML has nothing to give, such as no new sample."""
 
 
 class _UninitializedError(DeviceError):
-    pass
+    """NVML has been shut down."""
 
 
 def _pynvml() -> Any:
@@ -202,7 +222,7 @@ def _pynvml() -> Any:
 
 
 def _call(function: str, *args: object) -> Any:
-    """The one way into NVML."""
+    """Call a function of NVML, with its errors turned into ours."""
     pynvml = _pynvml()
     if not hasattr(pynvml, function):
         raise UnsupportedError(f"this nvidia-ml-py has no {function}")
@@ -221,3 +241,33 @@ def _translate(code: int, message: str) -> DeviceError:
         return UnsupportedError(message)
     kinds = {_UNINITIALIZED: _UninitializedError, _NOT_FOUND: _NotFoundError, _GPU_IS_LOST: LostError}
     return kinds.get(code, DeviceError)(message)
+
+
+def _in_bus_order(found: Sequence[Identity | None]) -> list[Identity | None]:
+    if all(gpu and gpu.bus_id for gpu in found):
+        return sorted(found, key=lambda gpu: gpu.bus_id or "" if gpu else "")
+    return list(found)
+
+
+def _by_index(entries: list[str], ordered: list[Identity | None]) -> list[Identity | None]:
+    indices: list[int] = []
+    for entry in entries:
+        match = _VISIBLE_INDEX.match(entry)
+        if not match or (index := int(match[1])) >= len(ordered):
+            break  # an invalid entry ends the list
+        if index in indices:
+            return []  # a duplicate voids it
+        indices.append(index)
+    return [ordered[index] for index in indices]
+
+
+def _by_uuid(entries: list[str], gpus: Sequence[Identity]) -> list[Identity | None]:
+    visible: list[Identity | None] = []
+    for position, entry in enumerate(entries):
+        gpu = find_device(entry, gpus) if entry.startswith(("GPU-", "MIG-")) else None
+        if gpu is None:
+            break
+        if entry in entries[:position] or (gpu in visible and not gpu.partitions):
+            return []
+        visible.append(gpu)
+    return visible

@@ -1,16 +1,15 @@
-"""CPU packages and their DRAM, through the RAPL zones of Linux's powercap interface."""
+"""Reads CPU packages and their DRAM, through the RAPL zones of Linux's powercap interface."""
 
 from __future__ import annotations
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .base import Device, DeviceError, Identity, Kind, PowerReading, Status, UnsupportedError
-from .kernel_files import children, optional_text, read_count
-from .wraparound import WrappingCounter
+from .base import Backend, Device, DeviceError, Identity, Kind, UnsupportedError, WrappingCounter, or_none
+from .sysfs import children, optional_text, read_count
 
 _INTERFACES = ("intel-rapl", "intel-rapl-mmio")  # two views of the same counters; AMD uses the first name too
 _PACKAGE = re.compile(r"package-([0-9]+)(?:-die-([0-9]+))?")  # not psys, which contains the packages
@@ -18,15 +17,18 @@ _VENDORS = {"GenuineIntel": "Intel", "AuthenticAMD": "AMD", "HygonGenuine": "Hyg
 
 
 class _Zone(NamedTuple):
+    """One folder of powercap's."""
+
     package: int
     die: int
     name: str  # of the package zone, also for the DRAM under it
     folder: Path
 
 
-class RaplBackend:
+class RaplBackend(Backend):
+    """The host's CPU packages and DRAM zones."""
+
     name = "rapl"
-    visibility_variables: tuple[str, ...] = ()
 
     def __init__(
         self,
@@ -40,16 +42,10 @@ class RaplBackend:
         self._now = now
 
     def is_present(self) -> bool:
-        try:
-            return bool(self._readable_packages())
-        except DeviceError:
-            return False
-
-    def load(self) -> None:
-        pass
+        return bool(or_none(self._readable_packages))
 
     def devices(self) -> Sequence[Device]:
-        """The packages, then the DRAM zones."""
+        """List the packages, then the DRAM zones."""
         zones = self._readable_packages()
         vendor, model = self._processor()
         packages: dict[int, list[_Zone]] = {}
@@ -76,9 +72,6 @@ class RaplBackend:
             *(device("cpu", f"package-{package}", package, dies) for package, dies in packages.items()),
             *(device("dram", zone.name, index, [zone]) for index, zone in enumerate(memory)),
         ]
-
-    def visible(self, found: Sequence[Identity | None], environ: Mapping[str, str]) -> list[Identity | None]:
-        return list(found)
 
     def _readable_packages(self) -> list[_Zone]:
         """Every package zone of one interface. Only some of them would pass for the whole host."""
@@ -107,15 +100,17 @@ class RaplBackend:
         )
 
     def _processor(self) -> tuple[str, str]:
-        """Its vendor and model."""
+        """Give the processor's vendor and model."""
         fields = dict(re.findall(r"^(vendor_id|model name)\s*: (.+)", optional_text(self._cpuinfo) or "", re.MULTILINE))
         vendor = fields.get("vendor_id", "unknown")
         return _VENDORS.get(vendor, vendor), fields.get("model name", "CPU")
 
 
-class RaplDevice:
-    counter_age_s = 0.001
-    counter_interval_s: float | None = 0.1  # a read interrupts a core of that package
+class RaplDevice(Device):
+    """A CPU package, summed over its dies, or one DRAM zone."""
+
+    counter_age_s = 0.001  # the register is updated about every millisecond
+    counter_interval_s = 0.1  # a read interrupts a core of that package
 
     def __init__(self, identity: Identity, counters: Sequence[_Counter]) -> None:
         self._identity = identity
@@ -127,23 +122,17 @@ class RaplDevice:
     def read_energy_j(self) -> float:
         return sum(counter.read_j() for counter in self._counters)
 
-    def read_power(self) -> PowerReading:
-        raise UnsupportedError("RAPL reports energy, not power")
-
-    def read_power_samples(self) -> Sequence[tuple[float, float]]:
-        raise UnsupportedError("RAPL keeps no power samples")
-
-    def read_status(self) -> Status:
-        return Status()
-
 
 class _Counter:
+    """The energy register of one zone."""
+
     def __init__(self, zone: Path, now: Callable[[], float]) -> None:
         self._file = zone / "energy_uj"
         self._limit_uj = read_count(zone / "max_energy_range_uj")
         self._unwrapped = WrappingCounter(self._limit_uj, now)
 
     def read_j(self) -> float:
+        """Read the register, with its wraps undone."""
         register_uj = read_count(self._file)
         if register_uj >= self._limit_uj:  # the limit is the register with every bit set
             raise DeviceError(f"{self._file} holds {register_uj}, which is not a reading")
@@ -151,7 +140,7 @@ class _Counter:
 
 
 def _readable_dram(packages: list[_Zone]) -> list[_Zone]:
-    """All or none. DRAM is listed under its package but not counted in it, unlike core and uncore."""
+    """Give all DRAM zones or none. DRAM is listed under its package but, unlike core and uncore, not counted in it."""
     zones = [
         package._replace(folder=folder)
         for package in packages

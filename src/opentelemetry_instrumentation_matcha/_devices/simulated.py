@@ -1,12 +1,13 @@
-"""Made-up GPUs, for demonstrations and tests. They are used only on request, and their figures say so."""
+"""Simulates GPUs, for demonstrations and tests. They are used only on request, and their figures say so."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
-from .base import Device, Identity, PowerReading, Status, UnsupportedError
+from .base import Backend, Device, Identity, PowerReading, Status, UnsupportedError
 
+# A plausible data-centre card, with a buffer of samples like NVML's.
 IDLE_W, LIMIT_W = 60.0, 400.0
 _SAMPLE_SPACING_S = 0.02
 _BUFFERED_SAMPLES = 120
@@ -14,15 +15,19 @@ _MEMORY_BYTES = 40 * 2**30
 
 
 def simulated_uuid(index: int) -> str:
+    """Give the UUID of the simulated GPU with an index."""
     return f"GPU-00000000-0000-4000-8000-{index:012}"
 
 
 def swell(index: int) -> Callable[[float], float]:
-    """The energy of a load that swings between 250 and 350 W. It depends on the time alone, so processes agree."""
+    """Give the energy curve of a load that swings between 250 and 350 W.
+
+    It depends on the time alone, so that processes agree.
+    """
     return lambda time: 300.0 * time - 50.0 * math.cos(time + index)
 
 
-class SimulatedDevice:
+class SimulatedDevice(Device):
     """An exact counter and a buffer of power samples, over a given energy curve.
 
     Args:
@@ -31,7 +36,6 @@ class SimulatedDevice:
     """
 
     counter_age_s = 0.0
-    counter_interval_s: float | None = None
 
     def __init__(self, index: int, joules_at: Callable[[float], float], clock: Callable[[], float]) -> None:
         self._index = index
@@ -71,9 +75,10 @@ class SimulatedDevice:
         return (self._joules_at(time) - self._joules_at(time - window_s)) / window_s
 
 
-class SimulatedBackend:
+class SimulatedBackend(Backend):
+    """A back end that offers the devices that it is given."""
+
     name = "simulated"
-    visibility_variables: tuple[str, ...] = ()
 
     def __init__(self, devices: Sequence[Device]) -> None:
         self._devices = devices
@@ -81,13 +86,7 @@ class SimulatedBackend:
     def is_present(self) -> bool:
         return True
 
-    def load(self) -> None:
-        pass
-
     def devices(self) -> Sequence[Device]:
         if not self._devices:
             raise UnsupportedError("the simulation has no GPU")
         return self._devices
-
-    def visible(self, found: Sequence[Identity | None], environ: Mapping[str, str]) -> list[Identity | None]:
-        return list(found)

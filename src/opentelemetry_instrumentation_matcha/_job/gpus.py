@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .._devices import HOST_BACKEND, Backend, Identity, find_by_uuid
+from .._devices.backends import HOST_BACKEND
+from .._devices.base import Backend, Identity, find_device
 from .._log import warn_once
 from . import launchers
 from .framework import TorchView, initialized_cuda
@@ -128,7 +129,7 @@ class GpuChooser:
     def named(self, names: Iterable[int | str]) -> list[Identity]:
         """Give the GPUs with these indices or UUIDs, as of the latest choice, and warn of names that match none."""
         accelerators = self._inventory.accelerators
-        matches = {name: find_gpu(name, _distinct(accelerators)) for name in names}
+        matches = {name: find_device(name, _distinct(accelerators)) for name in names}
         missing = ", ".join(str(name) for name, gpu in matches.items() if gpu is None)
         if missing and accelerators and all(accelerators):
             self._warn(
@@ -167,8 +168,7 @@ class GpuChooser:
             return [None]
         gpus = _distinct(listing.devices)
         from_torch = [
-            find_by_uuid(f"GPU-{uuid}", gpus) or find_by_uuid(f"MIG-{uuid}", gpus)
-            for uuid in self._torch.device_uuids()
+            find_device(f"GPU-{uuid}", gpus) or find_device(f"MIG-{uuid}", gpus) for uuid in self._torch.device_uuids()
         ]
         if from_torch and all(from_torch):
             return from_torch
@@ -256,11 +256,6 @@ class Claims:
         """Give up every claim. After a fork this closes only the child's copies."""
         for uuid in list(self._held):
             self.release(uuid)
-
-
-def find_gpu(name: int | str, gpus: Sequence[Identity]) -> Identity | None:
-    """Find the GPU that a user means by an index or by the beginning of a UUID."""
-    return {gpu.index: gpu for gpu in gpus}.get(name) if isinstance(name, int) else find_by_uuid(name, gpus)
 
 
 def describe_problems(problems: Iterable[Exception | None]) -> str:

@@ -13,7 +13,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .._devices import Backend, Device, DeviceError, Identity, LostError, UnsupportedError
+from .._devices.base import Backend, Device, DeviceError, Identity, LostError, UnsupportedError
 from .._job.framework import TorchView, is_data_loader_worker
 from .._job.gpus import Claims, GpuChooser, Listing
 from .._job.process import JobProcess

@@ -1,7 +1,7 @@
 import pytest
 
-from opentelemetry_instrumentation_matcha._devices import Identity
-from opentelemetry_instrumentation_matcha._devices.cuda_visibility import cuda_visible
+from opentelemetry_instrumentation_matcha._devices.base import Identity
+from opentelemetry_instrumentation_matcha._devices.nvml import NvmlBackend
 from opentelemetry_instrumentation_matcha._log import forget_warnings
 
 GPUS = [
@@ -40,7 +40,7 @@ GPUS = [
 )
 def test_the_variable_is_read_as_cuda_reads_it(setting, indices):
     environ = {} if setting is None else {"CUDA_VISIBLE_DEVICES": setting}
-    assert [gpu.index for gpu in cuda_visible(GPUS, environ)] == indices
+    assert [gpu.index for gpu in NvmlBackend().visible(GPUS, environ)] == indices
 
 
 def test_indices_follow_the_bus_and_not_the_drivers_order():
@@ -48,17 +48,17 @@ def test_indices_follow_the_bus_and_not_the_drivers_order():
         Identity("GPU-a", 0, "A", "NVIDIA", "nvml", bus_id="0:b1:0"),
         Identity("GPU-b", 1, "A", "NVIDIA", "nvml", bus_id="0:17:0"),
     ]
-    assert cuda_visible(gpus, {"CUDA_VISIBLE_DEVICES": "0"}) == [gpus[1]]
+    assert NvmlBackend().visible(gpus, {"CUDA_VISIBLE_DEVICES": "0"}) == [gpus[1]]
 
 
 def test_a_gpu_that_has_not_answered_keeps_its_place():
-    assert cuda_visible([None, GPUS[1]], {"CUDA_VISIBLE_DEVICES": "1,0"}) == [GPUS[1], None]
+    assert NvmlBackend().visible([None, GPUS[1]], {"CUDA_VISIBLE_DEVICES": "1,0"}) == [GPUS[1], None]
 
 
 @pytest.mark.parametrize(("order", "count"), [("FASTEST_FIRST", 1), ("PCI_BUS_ID", 0)])
 def test_indices_into_mixed_models_get_a_warning(warnings, order, count):
     forget_warnings()
-    cuda_visible(
+    NvmlBackend().visible(
         [GPUS[0], Identity("GPU-b", 1, "B", "NVIDIA", "nvml")],
         {"CUDA_VISIBLE_DEVICES": "0", "CUDA_DEVICE_ORDER": order},
     )

@@ -1,4 +1,4 @@
-"""The part of Level Zero's zes_api.h that we call."""
+"""Declares the part of Level Zero's zes_api.h that `intel` calls, and loads the library."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import sys
 from ctypes import c_char, c_double, c_int32, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
 from typing import Any, ClassVar, TypeVar
 
-from ..base import DeviceError, LostError, UnsupportedError
+from .base import DeviceError, LostError, UnsupportedError
 
 TYPE_GPU = 1
 FLAG_INTEGRATED = 1
@@ -38,6 +38,8 @@ class Tagged(ctypes.Structure):
 
 
 class _CoreProperties(Tagged):
+    """Mirrors ze_device_properties_t."""
+
     STYPE = 0x3
     _fields_ = (
         ("type", c_uint32),
@@ -56,6 +58,8 @@ class _CoreProperties(Tagged):
 
 
 class DeviceProperties(Tagged):
+    """Mirrors zes_device_properties_t."""
+
     STYPE = 0x1
     _fields_ = (
         ("core", _CoreProperties),
@@ -74,11 +78,15 @@ class DeviceProperties(Tagged):
 
 
 class DeviceExtProperties(Tagged):
+    """Mirrors zes_device_ext_properties_t."""
+
     STYPE = 0x2D
     _fields_ = (("uuid", c_uint8 * 16), ("type", c_uint32), ("flags", c_uint32))
 
 
 class PciProperties(Tagged):
+    """Mirrors zes_pci_properties_t."""
+
     STYPE = 0x2
     _fields_ = (
         ("address", c_uint32 * 4),  # domain, bus, device, function
@@ -89,6 +97,8 @@ class PciProperties(Tagged):
 
 
 class PowerProperties(Tagged):
+    """Mirrors zes_power_properties_t."""
+
     STYPE = 0xD
     _fields_ = (
         ("onSubdevice", c_uint8),
@@ -100,20 +110,28 @@ class PowerProperties(Tagged):
 
 
 class PowerExtProperties(Tagged):
+    """Mirrors zes_power_ext_properties_t."""
+
     STYPE = 0x28
     _fields_ = (("domain", c_uint32), ("defaultLimit", c_void_p))
 
 
 class EnergyCounter(ctypes.Structure):
+    """Mirrors zes_power_energy_counter_t."""
+
     _fields_ = (("energy", c_uint64), ("timestamp", c_uint64))
 
 
 class MemoryState(Tagged):
+    """Mirrors zes_mem_state_t."""
+
     STYPE = 0x1E
     _fields_ = (("health", c_uint32), ("free", c_uint64), ("size", c_uint64))
 
 
 class TemperatureProperties(Tagged):
+    """Mirrors zes_temp_properties_t."""
+
     STYPE = 0x14
     _fields_ = (
         ("type", c_uint32),
@@ -128,7 +146,7 @@ _Out = TypeVar("_Out", bound="ctypes.Structure | c_double")
 
 
 class Library:
-    """The one way into Level Zero. Its calls release the GIL."""
+    """Level Zero's loader, with its errors turned into ours. Its calls release the GIL."""
 
     def __init__(self, path: str | None) -> None:
         path = path or ("ze_loader.dll" if sys.platform == "win32" else "libze_loader.so.1")
@@ -138,6 +156,7 @@ class Library:
             raise UnsupportedError(f"the Level Zero loader (the package libze1) cannot be loaded: {error}") from error
 
     def call(self, function: str, *args: Any) -> None:
+        """Call a function, and raise DeviceError if it fails."""
         if not hasattr(self._library, function):
             raise UnsupportedError(f"this Level Zero loader is too old to have {function}")
         if code := getattr(self._library, function)(*args):
@@ -145,10 +164,12 @@ class Library:
             raise kind(f"{function} failed: {reason}")
 
     def fill(self, function: str, handle: c_void_p, out: _Out) -> _Out:
+        """Have a function fill in a structure for a handle, and give that structure."""
         self.call(function, handle, ctypes.byref(out))
         return out
 
     def handles(self, function: str, *parent: c_void_p) -> list[c_void_p]:
+        """List the handles that one of the enumerating functions gives."""
         count = c_uint32()
         self.call(function, *parent, ctypes.byref(count), None)
         if not count.value:

@@ -6,7 +6,7 @@ import errno
 import os
 from pathlib import Path
 
-from .base import DeviceError, LostError, UnsupportedError
+from .base import DeviceError, LostError, UnsupportedError, or_none
 
 _ERRORS = {
     errno.ENOENT: LostError,
@@ -18,7 +18,10 @@ _ERRORS = {
 
 
 def read_text(path: Path) -> str:
-    """The first page of a file. Three system calls, where `open` makes twice as many and each yields the GIL."""
+    """Read the first page of a file.
+
+    This takes three system calls, where `open` makes twice as many and each yields the GIL.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -30,7 +33,7 @@ def read_text(path: Path) -> str:
 
 
 def read_count(path: Path) -> int:
-    """An attribute that is never negative."""
+    """Read an attribute that is never negative."""
     text = read_text(path)
     if not text.isdecimal() or int(text) >= 2**63 - 1:
         raise DeviceError(f"{path} holds {text[:30]!r}, which is not a reading")
@@ -38,21 +41,17 @@ def read_count(path: Path) -> int:
 
 
 def optional_text(path: Path) -> str | None:
-    try:
-        return read_text(path)
-    except DeviceError:
-        return None
+    """Read an attribute, or give None if that fails."""
+    return or_none(read_text, path)
 
 
 def optional_count(path: Path) -> int | None:
-    try:
-        return read_count(path)
-    except DeviceError:
-        return None
+    """Read an attribute that is never negative, or give None if that fails."""
+    return or_none(read_count, path)
 
 
 def children(folder: Path, prefix: str = "") -> list[Path]:
-    """The entries whose names begin with `prefix`, sorted. A folder that is missing or hidden has none."""
+    """List the entries whose names begin with `prefix`, sorted. A folder that is missing or hidden has none."""
     try:
         return sorted(entry for entry in folder.iterdir() if entry.name.startswith(prefix))
     except OSError:
