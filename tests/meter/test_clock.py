@@ -10,7 +10,7 @@ import types
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
-from opentelemetry_instrumentation_matcha._meter import graph_capture
+from opentelemetry_instrumentation_matcha._meter import cuda_events
 from opentelemetry_instrumentation_matcha._meter.progress import StepSource
 from opentelemetry_instrumentation_matcha._runtime import holds as _holds
 from opentelemetry_instrumentation_matcha._steps.loop import Loop
@@ -126,7 +126,7 @@ def test_the_real_jax_is_known_to_run_ahead_once_it_has_started(jobs):
     pytest.importorskip("jax")
     source = """
         import jax
-        from opentelemetry_instrumentation_matcha._meter.framework import may_queue_work
+        from opentelemetry_instrumentation_matcha._job.framework import may_queue_work
         before = may_queue_work()
         jax.numpy.zeros(1)
         print(before, may_queue_work())
@@ -403,7 +403,7 @@ def test_events_are_never_freed_even_in_a_forked_child(jobs):
     """PyTorch aborts a process in which freeing one fails."""
     source = """
         import gc, os, sys, torch
-        from opentelemetry_instrumentation_matcha._meter.gpu_clock import _DeviceClock
+        from opentelemetry_instrumentation_matcha._meter.cuda_events import DeviceClock
 
         class Event:
             def __init__(self, enable_timing): pass
@@ -411,7 +411,7 @@ def test_events_are_never_freed_even_in_a_forked_child(jobs):
             def __del__(self, exit=os._exit): exit(134)
 
         torch.cuda.Event = Event
-        _DeviceClock(torch.cuda, 0).record(None)
+        DeviceClock(torch.cuda, 0).record(None)
         gc.collect()
         if child := os.fork():
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
@@ -431,9 +431,9 @@ def test_only_our_own_thread_reads_events_and_it_first_waits_for_the_driver_with
 
 @pytest.mark.parametrize("holder", ["cuda.CUDAGraph", "accelerator.Graph"])
 def test_a_capture_lets_a_read_on_another_thread_finish_first(cuda, monkeypatch, holder):
-    monkeypatch.setattr(graph_capture, "_READER_WAIT_S", 60)
+    monkeypatch.setattr(cuda_events, "_READER_WAIT_S", 60)
     monkeypatch.setattr(torch.accelerator, "Graph", cuda._graph_class(), raising=False)
-    (captures := graph_capture.GraphCaptures()).watch(torch.cuda)
+    (captures := cuda_events.GraphCaptures()).watch(torch.cuda)
     graph = operator.attrgetter(holder)(torch)()
     with captures.reading:
         (thread := threading.Thread(target=graph.capture_begin)).start()

@@ -65,9 +65,7 @@ class TorchView:
 
     def context_ordinals(self) -> frozenset[int]:
         """Give the devices on which the process has a CUDA context. Calls the driver."""
-        with contextlib.suppress(Exception):
-            return _context_ordinals()
-        return frozenset()
+        return _known_context_ordinals()
 
     def working_ordinals(self) -> frozenset[int]:
         """Give the devices that the process has a context on and trains on. Calls the driver.
@@ -116,7 +114,7 @@ def wait_for_torch() -> None:
     """Wait for the work queued on the devices that the job uses. Waiting for any other would create its context."""
     torch = sys.modules.get("torch")
     if cuda := initialized_cuda():  # ROCm's too
-        ordinals = TorchView().context_ordinals()
+        ordinals = _known_context_ordinals()
         if not (cuda.current_device() in ordinals and cuda.is_current_stream_capturing()):
             for ordinal in ordinals:
                 cuda.synchronize(ordinal)
@@ -130,6 +128,12 @@ def wait_for_torch() -> None:
         and mps.current_allocated_memory()
     ):
         mps.synchronize()
+
+
+def _known_context_ordinals() -> frozenset[int]:
+    with contextlib.suppress(Exception):  # it takes a private function of PyTorch's
+        return _context_ordinals()
+    return frozenset()
 
 
 def _context_ordinals() -> frozenset[int]:

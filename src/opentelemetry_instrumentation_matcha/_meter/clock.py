@@ -1,4 +1,4 @@
-"""Time and background work, behind one Protocol so that tests can run hours in seconds."""
+"""Tells the time and runs background tasks, behind one Protocol so that tests can run hours in seconds."""
 
 from __future__ import annotations
 
@@ -15,64 +15,50 @@ from .._log import report_bug
 Work = Callable[[], float | None]
 """One pass of a repeating task. It returns the seconds until the next, or None when there is none."""
 
-_FORK_WAIT_S = 0.25
-_CHECK_INTERVAL_S = 0.1
+_FORK_WAIT_S = 0.25  # the most that our tasks may hold up a fork
+_AFTER_BUG_S = 1.0  # before a task that raised is tried again, so that it cannot spin
+_CHECK_INTERVAL_S = 0.1  # between checks that the wall clock has not been set; far fewer than there are steps
+_MOST_DISAGREEMENT_NS = 1e6  # well above the time between reading one clock and the other
 
 
 class Task(Protocol):
+    """Work that is repeated in the background."""
+
     def wake(self) -> None:
         """Run the next pass now."""
 
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Run no further pass. It does not wait for one that is under way."""
 
     def is_current(self) -> bool:
         """Whether the caller is running inside this task."""
 
 
 class Clock(Protocol):
+    """The source of time and of tasks for everything that runs inside a job."""
+
     world: str
     """The same in processes that share this clock, and so can share a GPU."""
 
     def now(self) -> float:
-        """Monotonic seconds."""
+        """Give the monotonic time in seconds."""
 
     def time_ns(self) -> int:
-        """Unix time."""
+        """Give the Unix time."""
 
     def cpu_s(self) -> float:
-        """The CPU time of the calling thread."""
+        """Give the CPU time of the calling thread."""
 
-    def sleep(self, seconds: float, /) -> None: ...
+    def sleep(self, seconds: float, /) -> None:
+        """Let time pass, during which the tasks run."""
 
     def repeat(self, name: str, work: Work) -> Task:
         """Start a task. If no thread can be started, it shares the calling task's, or else raises RuntimeError."""
 
 
-class WallTime:
-    def __init__(self, clock: Clock) -> None:
-        self._now, self._time_ns = clock.now, clock.time_ns
-        self._anchor = (self._now(), self._time_ns())
-        self._check_due = -math.inf
-
-    def monotonic(self, time_ns: int | None) -> float:
-        """A span's time on the meter's clock. Converted at once, it is proof against the wall clock being set."""
-        return self._now() - ((self._time_ns() - time_ns) / 1e9 if time_ns else 0.0)
-
-    def unix_ns(self, time: float) -> int:
-        """From one anchor for as long as the clocks agree, so that neighbouring steps meet exactly."""
-        if self._now() >= self._check_due:
-            self._check_anchor()
-        anchor, anchor_ns = self._anchor
-        return anchor_ns + round((time - anchor) * 1e9)
-
-    def _check_anchor(self) -> None:
-        now, now_ns = min(((self._now(), self._time_ns()) for _ in range(2)), key=lambda pair: pair[1] - pair[0] * 1e9)
-        self._check_due = now + _CHECK_INTERVAL_S
-        if abs(now_ns - self._anchor[1] - (now - self._anchor[0]) * 1e9) > 1e6:
-            self._anchor = now, now_ns
-
-
 class SystemClock:
+    """The real clock, which gives each task a thread."""
+
     world = "real"
     now = staticmethod(time.monotonic)
     time_ns = staticmethod(time.time_ns)
@@ -83,7 +69,36 @@ class SystemClock:
         return _Task(name, work)
 
 
+class WallTime:
+    """Converts between the meter's monotonic seconds and the Unix nanoseconds of spans and files."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._now, self._time_ns = clock.now, clock.time_ns
+        self._anchor = (self._now(), self._time_ns())
+        self._check_due = -math.inf
+
+    def monotonic(self, time_ns: int | None) -> float:
+        """Give a span's time on the meter's clock. If converted at once, it is safe from the wall clock being set."""
+        return self._now() - ((self._time_ns() - time_ns) / 1e9 if time_ns else 0.0)
+
+    def unix_ns(self, time: float) -> int:
+        """Give a Unix time, from one anchor while the clocks agree, so that neighbouring steps meet exactly."""
+        if self._now() >= self._check_due:
+            self._check_anchor()
+        anchor, anchor_ns = self._anchor
+        return anchor_ns + round((time - anchor) * 1e9)
+
+    def _check_anchor(self) -> None:
+        # Of two readings, the one with less delay between the clocks.
+        now, now_ns = min(((self._now(), self._time_ns()) for _ in range(2)), key=lambda pair: pair[1] - pair[0] * 1e9)
+        self._check_due = now + _CHECK_INTERVAL_S
+        if abs(now_ns - self._anchor[1] - (now - self._anchor[0]) * 1e9) > _MOST_DISAGREEMENT_NS:
+            self._anchor = now, now_ns
+
+
 class _Task:
+    """A task of the real clock."""
+
     def __init__(self, name: str, work: Work) -> None:
         self.name, self.work = f"matcha-{name}", work
         self.due = 0.0
@@ -100,8 +115,8 @@ class _Task:
 
     def wake(self) -> None:
         self.is_woken = True
-        with contextlib.suppress(RuntimeError):  # already ringing
-            self._thread.alarm.release()
+        with contextlib.suppress(RuntimeError):  # already woken
+            self._thread.wake_up.release()
 
     def stop(self) -> None:
         self.is_over = True
@@ -112,7 +127,7 @@ class _Task:
 
 
 class _Thread(threading.Thread):
-    """A daemon, so that a call which never returns cannot hold up the exit."""
+    """Runs tasks. It is a daemon, so that a call which never returns cannot hold up the exit."""
 
     def __init__(self, task: _Task) -> None:
         super().__init__(name=task.name, daemon=True)
@@ -121,13 +136,13 @@ class _Thread(threading.Thread):
         self.busy = threading.Lock()
         self.busy_since = time.monotonic()
         # Released to wake the thread. It is cheaper than an Event, and safe in a signal handler.
-        self.alarm = threading.Lock()
-        self.alarm.acquire()
+        self.wake_up = threading.Lock()
+        self.wake_up.acquire()
 
     def run(self) -> None:
         _running.add(self)
         while self.tasks:
-            self.alarm.acquire(timeout=max(min(task.due for task in self.tasks) - time.monotonic(), 0.0))
+            self.wake_up.acquire(timeout=max(min(task.due for task in self.tasks) - time.monotonic(), 0.0))
             for task in self.tasks:
                 if not task.is_over and (task.is_woken or task.due <= time.monotonic()):
                     self._pass(task)
@@ -141,7 +156,7 @@ class _Thread(threading.Thread):
                 delay = task.work()
             except Exception as error:  # noqa: BLE001
                 report_bug(f"running {task.name}", error)
-                delay = 1.0
+                delay = _AFTER_BUG_S
         if delay is None:
             task.is_over = True
         else:

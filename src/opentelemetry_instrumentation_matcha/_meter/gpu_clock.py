@@ -1,19 +1,18 @@
-"""Follows the GPU's own clock with PyTorch's CUDA events, on NVIDIA and AMD.
+"""Finds when the GPU reaches the start or end of a step or span. The host runs ahead of it, so that is later.
 
-The training thread records an event at each boundary, on the job's own stream. A task of ours asks which events are
-done and when. Nothing waits for the GPU, and no stream or context is created.
+There is a class for each way of doing so, which the CLOCK setting chooses. `Boundaries` goes by the host's clock,
+`SyncedBoundaries` waits for the GPU, and `GpuClockBoundaries` follows the GPU's own clock.
 """
 
 from __future__ import annotations
 
-import ctypes
-import functools
 import math
 import sys
 import threading
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -27,21 +26,18 @@ from .._job.framework import (
 )
 from .._log import warn_once
 from .clock import Clock, Task
-from .cuda_driver import CudaDriver
-from .graph_capture import GraphCaptures
+from .cuda_events import CudaDriver, DeviceClock, GraphCaptures
 from .sensor import drain
 
-_POLL_S = 0.5
+_POLL_S = 0.5  # as often as the meter settles windows
 # Now and then one event is polled closely, to tie the two clocks together: every 2 ms, or 2% of the wait so far.
 _CLOSE_POLL_INTERVAL_S, _CLOSE_POLL_S, _CLOSE_POLL_SHARE = 5.0, 0.002, 0.02
 _HANDOVER_S = 1e-4  # for a woken thread to run
-_DRIFT = 1e-4  # between the clocks; ordinary crystals are good to half of this each
-_MOST_DRIFT_S = 1e-3
 _IDLE_LAG_S = 1e-3  # an event that is done this soon met an idle stream
-_PATIENCE_S = 60.0  # a GPU that takes longer to reach a boundary has probably hung
-_HISTORY_S = 30.0
-_MOST_PENDING = 1024
-_MOST_PLACED = 100_000
+_HUNG_S = 60.0  # a GPU that takes longer to reach a boundary has probably hung
+_HISTORY_S = 30.0  # as long as the meter keeps readings
+_MOST_PENDING = 1024  # bounds the number of events, which are never freed
+_MOST_PLACED = 100_000  # bounds memory under a flood of spans
 
 
 class Lag(NamedTuple):
@@ -55,13 +51,15 @@ NO_LAG, UNKNOWN_LAG = Lag(0.0, 0.0), Lag(0.0, None)
 
 
 class Boundaries:
-    """By the host's clock. The job's threads mark boundaries, and the meter asks about them under its lock."""
+    """Times boundaries by the host's clock.
+
+    The job's threads mark them. The meter asks about them under a lock, since `update` changes what `lag` reads.
+    """
 
     def __init__(self, clock: Clock) -> None:
         self.gpu_may_lag = False
         """Whether the job queues work for its GPUs, as far as can be told."""
         self._now = clock.now
-        self._training_thread = threading.main_thread().ident  # or the one that last marked a step
 
     def follows_span(self, is_step: bool) -> bool:
         """Whether a span that the caller opens now is worth marking."""
@@ -72,14 +70,15 @@ class Boundaries:
         return self.mark(is_step=True) or self._now()
 
     def mark_phase(self) -> float:
+        """Mark a boundary inside a step, and give the host's time of it."""
         return self.mark(is_step=False) or self._now()
 
     def mark(self, *, is_step: bool) -> float | None:
-        """Give the host's time of a boundary, or None if the GPU is not being followed and any time will do."""
+        """Mark a boundary and give its host time, or None if the GPU is not being followed and any time will do."""
         return None
 
     def catch_up(self, wait_s: float = 0.0) -> bool:
-        """Whether the GPU has reached every boundary so far, as of now or within some time."""
+        """Wait up to `wait_s` for the GPU to reach every boundary so far, and say whether it has."""
         return True
 
     def update(self, give_up_until: float = -math.inf) -> float:
@@ -88,118 +87,78 @@ class Boundaries:
         return math.inf
 
     def lag(self, time: float) -> Lag:
-        """At the latest boundary that was marked by a host time."""
+        """Give the lag at the latest boundary that was marked by a host time."""
         return self.unmarked_lag
 
     @property
     def unmarked_lag(self) -> Lag:
+        """The lag at a moment that was not marked."""
         return UNKNOWN_LAG if self.gpu_may_lag else NO_LAG
 
     def stop(self) -> None:
-        pass
-
-    def _change_thread(self) -> None:
-        if not is_in_backward():  # which runs on a thread of autograd's, and may step optimizers there
-            self._training_thread = threading.get_ident()
+        """Stop following the GPU, and undo any patches."""
 
 
-class SyncedBoundaries(Boundaries):
-    """Waits for the GPU at each boundary, so that it never lags."""
+class _TrainingThreadBoundaries(Boundaries):
+    """Follows steps on any thread, but other spans only on the thread that last marked a step."""
 
-    _failed_at = math.inf
+    def __init__(self, clock: Clock) -> None:
+        super().__init__(clock)
+        self._training_thread = threading.main_thread().ident
 
     def follows_span(self, is_step: bool) -> bool:
         return is_step or threading.get_ident() == self._training_thread
 
+    def _note_step_thread(self) -> None:
+        # The backward pass runs on a thread of autograd's, and may step optimizers there.
+        if threading.get_ident() != self._training_thread and not is_in_backward():
+            self._training_thread = threading.get_ident()
+
+
+class SyncedBoundaries(_TrainingThreadBoundaries):
+    """Waits for the GPU at each boundary, so that it never lags."""
+
+    _failed_at = math.inf
+
     def mark(self, *, is_step: bool) -> float | None:
-        if is_step and threading.get_ident() != self._training_thread:
-            self._change_thread()
+        if is_step:
+            self._note_step_thread()
         if self._failed_at < math.inf:
             return None
         try:
             wait_for_torch()
         except Exception as error:  # noqa: BLE001
             self._failed_at = self._now()
-            warn_of_host_clock(error)
+            _warn_of_host_clock(error)
         return self._now()
 
     def lag(self, time: float) -> Lag:
         return NO_LAG if time < self._failed_at else self.unmarked_lag
 
 
-def warn_of_host_clock(error: Exception) -> None:
-    reason = str(error).partition("\n")[0]  # PyTorch adds lines of advice
-    warn_once(
-        "clock", f"the GPU's clock cannot be followed ({reason}), so steps are timed on the host, with a wider error"
-    )
+@dataclass(slots=True)  # quicker to make than a NamedTuple
+class _Mark:
+    """A boundary that the GPU has not yet been seen to reach."""
 
-
-class _DeviceClock:
-    """Turns one device's event times, which CUDA gives only as differences, into the host's time.
-
-    An event was done after it was last known not to be, and before it was seen to be. The offset between the clocks
-    is the least that agrees with this, which is exact once an event has met an idle stream.
-    """
-
-    def __init__(self, cuda: Any, ordinal: int) -> None:
-        self.ordinal = ordinal
-        self.behind_at = -math.inf
-        """When it was last seen not to have reached its first unread event."""
-        self._event_class = cuda.Event
-        self._spare = _spare_events(cuda.Event, ordinal)
-        self._last_event: Any = None
-        self._last_time = -math.inf
-
-    def record(self, stream: Any) -> Any:
-        try:
-            event = self._spare.pop()
-        except IndexError:
-            event = self._event_class(enable_timing=True)
-            # Never freed. PyTorch aborts the process if that fails, as it does in a forked child.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(event))
-        event.record(stream)
-        return event
-
-    def has_reached(self, event: Any, now: float) -> bool:
-        if not (is_done := bool(event.query())):
-            self.behind_at = now
-        return is_done
-
-    def read(self, event: Any, recorded_at: float, now: float) -> tuple[float, float]:
-        """When a finished event was done, and how far the offset had to move to agree with that."""
-        expected = after = max(recorded_at, self.behind_at)
-        if self._last_event is not None:
-            seconds = self._last_event.elapsed_time(event) / 1e3
-            expected = self._last_time + seconds - min(_DRIFT * seconds, _MOST_DRIFT_S)
-            self._spare.append(self._last_event)
-        self._last_event, self._last_time = event, min(max(expected, after), now)
-        return self._last_time, abs(self._last_time - expected)
-
-    def release(self) -> None:
-        if self._last_event is not None:
-            self._spare.append(self._last_event)
-            self._last_event = None
-
-
-@functools.cache
-def _spare_events(event_class: type, ordinal: int) -> list[Any]:
-    """One pool for each device, which outlives a run."""
-    return []
-
-
-class _Mark(NamedTuple):
     host_time: float
-    events: Sequence[tuple[_DeviceClock, Any]]  # none where the GPU could not be followed
+    events: Sequence[tuple[DeviceClock, Any]]  # none where the GPU could not be followed
 
 
 class _Placed(NamedTuple):
+    """A boundary with the time, on the host's clock, at which the GPU reached it."""
+
     host_time: float
     gpu_time: float
     error_s: float | None
 
 
-class GpuClockBoundaries(Boundaries):
-    """By the GPU's clock once PyTorch has started CUDA, and by the host's until then or in any doubt."""
+class GpuClockBoundaries(_TrainingThreadBoundaries):
+    """Times boundaries by the GPU's clock once PyTorch has started CUDA, and otherwise by the host's.
+
+    The training thread records an event on the job's own stream, and adds a mark to `_pending`. A task of ours asks
+    which events are done and when, and moves their marks to `_read`. The meter moves those to `_placed`, where `lag`
+    looks them up. Nothing waits for the GPU, and no stream or context is created.
+    """
 
     def __init__(self, clock: Clock, torch: TorchView) -> None:
         super().__init__(clock)
@@ -211,8 +170,8 @@ class GpuClockBoundaries(Boundaries):
         self._driver: CudaDriver | None = None
         self._captures = GraphCaptures()
         self._task: Task | None = None
-        self._clocks: dict[int, _DeviceClock] = {}
-        self._followed: tuple[_DeviceClock, ...] = ()
+        self._clocks: dict[int, DeviceClock] = {}
+        self._followed: tuple[DeviceClock, ...] = ()
         self._step_stream: Any = None
         self._is_marking = False
         self._marked_at = -math.inf
@@ -228,15 +187,30 @@ class GpuClockBoundaries(Boundaries):
         self._known_until = self._placed_until = -math.inf
         self._placed: list[_Placed] = []
 
+    def stop(self) -> None:
+        self._is_off = True
+        if self._task:
+            self._task.stop()
+        self._captures.stop_watching()
+        for clock in self._clocks.copy().values():
+            clock.release()
+
+    def _fail(self, error: Exception) -> None:
+        self._pending.append(_Mark(self._now(), ()))
+        self._is_off = True
+        _warn_of_host_clock(error)
+
+    # On the job's threads
+
     def follows_span(self, is_step: bool) -> bool:
         has_cuda = self._cuda or ("torch" in sys.modules and initialized_cuda())
-        return bool(has_cuda) and (is_step or threading.get_ident() == self._training_thread)
+        return bool(has_cuda) and super().follows_span(is_step)
 
     def mark(self, *, is_step: bool) -> float | None:
         if self._is_off or not (cuda := self._cuda or initialized_cuda()):
             return None
-        if is_step and threading.get_ident() != self._training_thread:
-            self._change_thread()
+        if is_step:
+            self._note_step_thread()
         self._is_marking = True
         try:
             if not (self._followed or self._start(cuda)):
@@ -244,7 +218,8 @@ class GpuClockBoundaries(Boundaries):
             if (now := self._now()) <= self._marked_at:  # a coarse clock must not make two marks one
                 now = math.nextafter(self._marked_at, math.inf)
             self._marked_at = now
-            if (events := self._record(cuda, is_step)) or self._was_followed:  # one mark stands for a run of doubts
+            # One mark without events stands for all those that follow it.
+            if (events := self._record(cuda, is_step)) or self._was_followed:
                 self._pending.append(_Mark(now, events))
             self._was_followed = bool(events)
             if len(self._pending) == _MOST_PENDING // 2 and self._task:
@@ -256,54 +231,8 @@ class GpuClockBoundaries(Boundaries):
             self._is_marking = False
         return now
 
-    def catch_up(self, wait_s: float = 0.0) -> bool:
-        marked_at, began, polls = self._marked_at, self._now(), self._polls
-        while self._task and not self._is_off and self._awaits(marked_at):
-            waited_s = self._now() - began
-            if waited_s >= (wait_s if self._polls > polls else max(wait_s, _CLOSE_POLL_S)):
-                return False
-            self._task.wake()
-            self._clock.sleep(min(max(waited_s, _HANDOVER_S), _CLOSE_POLL_S))
-        return True
-
-    def update(self, give_up_until: float = -math.inf) -> float:
-        super().update()
-        now = self._now()
-        # In this order, so that no mark slips from one stage to the next unseen.
-        until = self._known_until if self._is_marking else math.nextafter(now, -math.inf)
-        pending = self._pending.copy()
-        for placed in drain(self._read):
-            self._place(*placed)
-        give_up_until = math.inf if self._is_off else max(give_up_until, now - _PATIENCE_S, self._placed_until)
-        behind_at = max((clock.behind_at for clock in self._followed), default=-math.inf)
-        for host_time, _ in pending:
-            if host_time > give_up_until:
-                until = min(until, math.nextafter(host_time, -math.inf))
-                break
-            self._place(host_time, behind_at, None)
-        self._known_until = max(until, give_up_until)
-        old = bisect_right(self._placed, now - _HISTORY_S, key=itemgetter(1)) - 1
-        del self._placed[: max(old, len(self._placed) - _MOST_PLACED, 0)]
-        return self._known_until
-
-    def lag(self, time: float) -> Lag:
-        if not (placed := self._placed):
-            return self.unmarked_lag
-        if not (following := bisect_right(placed, time, key=itemgetter(0))):
-            return NO_LAG
-        _, gpu_time, error_s = placed[following - 1]
-        return Lag(max(gpu_time - time, 0.0), error_s)
-
-    def stop(self) -> None:
-        self._is_off = True
-        if self._task:
-            self._task.stop()
-        self._captures.stop_watching()
-        for clock in self._clocks.copy().values():
-            clock.release()
-
     def _start(self, cuda: Any) -> bool:
-        """Whether the job has a context yet. Recording an event on a device without one would create it."""
+        """Start following, if the job has a context yet. Recording an event on a device without one would create it."""
         self._torch.look_at_thread(self._now())
         self._choose_devices(cuda)
         if self._followed and self._starting.acquire(blocking=False):
@@ -315,10 +244,11 @@ class GpuClockBoundaries(Boundaries):
     def _choose_devices(self, cuda: Any) -> None:
         ordinals = sorted(self._torch.working_ordinals())
         for ordinal in ordinals:
-            self._clocks.setdefault(ordinal, _DeviceClock(cuda, ordinal))
+            if ordinal not in self._clocks:
+                self._clocks.setdefault(ordinal, DeviceClock(cuda, ordinal))  # another thread may have got there first
         self._followed = tuple(self._clocks[ordinal] for ordinal in ordinals) or self._followed
 
-    def _record(self, cuda: Any, is_step: bool) -> Sequence[tuple[_DeviceClock, Any]]:
+    def _record(self, cuda: Any, is_step: bool) -> Sequence[tuple[DeviceClock, Any]]:
         if self._captures.under_way or len(self._pending) >= _MOST_PENDING or cuda.is_current_stream_capturing():
             return ()
         current, events = cuda.current_device(), []
@@ -331,6 +261,8 @@ class GpuClockBoundaries(Boundaries):
             its_stream = stream if clock.ordinal == current else cuda.default_stream(clock.ordinal)  # never capturing
             events.append((clock, clock.record(its_stream)))
         return events
+
+    # On the task that reads events
 
     def _poll(self) -> float | None:
         behind = None
@@ -369,6 +301,17 @@ class GpuClockBoundaries(Boundaries):
             pending.popleft()
         return None
 
+    def _time_of(self, mark: _Mark) -> _Placed:
+        """With several devices, a boundary is reached when the last of them reaches it."""
+        host_time, events = mark.host_time, mark.events
+        if not events:
+            return _Placed(host_time, host_time, None)
+        times, errors_s = zip(*[clock.read(event, host_time, self._now()) for clock, event in events], strict=True)
+        last, lagging = max(times), [time for time in times if time > host_time + _IDLE_LAG_S]
+        if self._has_other_queue and not lagging:  # PyTorch may only be loading the data
+            return _Placed(host_time, last, None)
+        return _Placed(host_time, last, max(errors_s) + last - min(lagging, default=last))
+
     def _next_poll_s(self, behind: _Mark | None) -> float:
         now = self._now()
         if self._close_poll and self._close_poll[0] is not behind:
@@ -379,19 +322,48 @@ class GpuClockBoundaries(Boundaries):
             return min(max(_CLOSE_POLL_SHARE * (now - self._close_poll[1]), _CLOSE_POLL_S), _POLL_S)
         return _POLL_S
 
-    def _time_of(self, mark: _Mark) -> _Placed:
-        """With several devices, a boundary is reached when the last of them reaches it."""
-        host_time, events = mark
-        if not events:
-            return _Placed(host_time, host_time, None)
-        times, errors_s = zip(*[clock.read(event, host_time, self._now()) for clock, event in events], strict=True)
-        last, lagging = max(times), [time for time in times if time > host_time + _IDLE_LAG_S]
-        if self._has_other_queue and not lagging:  # PyTorch may only be loading the data
-            return _Placed(host_time, last, None)
-        return _Placed(host_time, last, max(errors_s) + last - min(lagging, default=last))
+    # For the meter
+
+    def update(self, give_up_until: float = -math.inf) -> float:
+        super().update()
+        now = self._now()
+        # In this order, so that no mark slips from one stage to the next unseen.
+        until = self._known_until if self._is_marking else math.nextafter(now, -math.inf)
+        pending = self._pending.copy()
+        for placed in drain(self._read):
+            self._place(*placed)
+        give_up_until = math.inf if self._is_off else max(give_up_until, now - _HUNG_S, self._placed_until)
+        behind_at = max((clock.behind_at for clock in self._followed), default=-math.inf)
+        for mark in pending:
+            if mark.host_time > give_up_until:
+                until = min(until, math.nextafter(mark.host_time, -math.inf))
+                break
+            self._place(mark.host_time, behind_at, None)
+        self._known_until = max(until, give_up_until)
+        old = bisect_right(self._placed, now - _HISTORY_S, key=itemgetter(1)) - 1
+        del self._placed[: max(old, len(self._placed) - _MOST_PLACED, 0)]
+        return self._known_until
+
+    def lag(self, time: float) -> Lag:
+        if not (placed := self._placed):
+            return self.unmarked_lag
+        if not (following := bisect_right(placed, time, key=itemgetter(0))):
+            return NO_LAG
+        _, gpu_time, error_s = placed[following - 1]
+        return Lag(max(gpu_time - time, 0.0), error_s)
+
+    def catch_up(self, wait_s: float = 0.0) -> bool:
+        marked_at, began, polls = self._marked_at, self._now(), self._polls
+        while self._task and not self._is_off and self._awaits(marked_at):
+            waited_s = self._now() - began
+            if waited_s >= (wait_s if self._polls > polls else max(wait_s, _CLOSE_POLL_S)):
+                return False
+            self._task.wake()
+            self._clock.sleep(min(max(waited_s, _HANDOVER_S), _CLOSE_POLL_S))
+        return True
 
     def _place(self, host_time: float, gpu_time: float, error_s: float | None) -> None:
-        """Once only, since windows may already meet there."""
+        """Fix a boundary's time, once only, since windows may already meet there."""
         if host_time > self._placed_until:
             reached_at = self._placed[-1].gpu_time if self._placed else -math.inf
             self._placed.append(_Placed(host_time, max(host_time, gpu_time, reached_at), error_s))
@@ -401,7 +373,10 @@ class GpuClockBoundaries(Boundaries):
         """Whether a boundary up to a time is neither reached nor given up."""
         return any(self._placed_until < mark.host_time <= time for mark in self._pending.copy())
 
-    def _fail(self, error: Exception) -> None:
-        self._pending.append(_Mark(self._now(), ()))
-        self._is_off = True
-        warn_of_host_clock(error)
+
+def _warn_of_host_clock(error: Exception) -> None:
+    reason = str(error).partition("\n")[0]  # PyTorch adds lines of advice
+    warn_once(
+        "GPU clock failed",
+        f"the GPU's clock cannot be followed ({reason}), so steps are timed on the host, with a wider error",
+    )

@@ -1,4 +1,4 @@
-"""A clock that moves only when told to, and runs the background tasks itself as it does."""
+"""Provides the clock of tests, on which hours pass in seconds."""
 
 from __future__ import annotations
 
@@ -7,14 +7,18 @@ import os
 
 from .clock import Task, Work
 
+# Arbitrary, but far from 0, so that no time passes for an unset one.
 _START_S = 1000.0
 _START_UNIX_NS = 1_700_000_000 * 10**9
 
 
 class ManualClock:
+    """A clock that moves only in `sleep`, which runs the tasks that fall due on the caller's thread."""
+
     def __init__(self) -> None:
         self.world = str(os.getpid())
         self.unix_shift_ns = 0
+        """Change this to set the wall clock."""
         self._now = _START_S
         self._tasks: list[_ManualTask] = []
 
@@ -41,6 +45,8 @@ class ManualClock:
 
 
 class _ManualTask:
+    """A task of the manual clock."""
+
     def __init__(self, clock: ManualClock, work: Work) -> None:
         self.due = clock.now()
         self._clock = clock
@@ -59,7 +65,7 @@ class _ManualTask:
         return self._running
 
     def run(self) -> bool:
-        """One pass. Returns whether there will be another."""
+        """Run one pass, and say whether there will be another."""
         self.due, self._running = math.inf, True
         try:
             delay = None if self._stopped else self._work()
