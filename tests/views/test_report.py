@@ -264,7 +264,7 @@ class TestText:
     def test_the_core_install_is_enough(self, file):
         write(file, job(5).end())
         script = (
-            "import sys; sys.modules.update(plotly=None, rich=None, numpy=None, psutil=None)\n"
+            "import sys; sys.modules.update(plotly=None, numpy=None, psutil=None)\n"
             "from opentelemetry_instrumentation_matcha._cli import main\n"
             "print(main(['report', 'run.jsonl']), main(['report', 'run.jsonl', '--html']))"
         )

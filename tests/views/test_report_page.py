@@ -8,7 +8,7 @@ import re
 import pytest
 
 from opentelemetry_instrumentation_matcha._cli import main
-from opentelemetry_instrumentation_matcha._views.report.as_html import MOST_RUNS
+from opentelemetry_instrumentation_matcha._views.report.page import MOST_RUNS
 from support.browser import CHROMIUM, chromium
 from support.reports import job, matcha
 from support.runfiles import Recording, write

@@ -1,26 +1,47 @@
-"""How a run differs from the baseline, and whether that passes `--fail-above`."""
+"""Compares runs: it names them, finds how each differs from the baseline, and decides `--fail-above`."""
 
 from __future__ import annotations
 
+import collections
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from .noise import noise_margin_j
 from .summary import RunSummary
 
+_NAMING_LABELS = ("config", "name", "variant")
 _ROUNDING_PCT = 1e-9  # so that exactly 5% more is not more than 5%
+
+
+def named(runs: Sequence[RunSummary]) -> dict[str, RunSummary]:
+    """Names each run by a label, else by its file. Runs that would have the same name get their position too."""
+    runs_in = collections.Counter(run.path for run in runs)
+    names = [_name(run, run.path if runs_in[run.path] == 1 else run.file) for run in runs]
+    while repeated := {name for name, uses in collections.Counter(names).items() if uses > 1}:
+        names = [f"{name}#{position}" if name in repeated else name for position, name in enumerate(names, 1)]
+    return dict(zip(names, runs, strict=True))
+
+
+def _name(run: RunSummary, source: Path) -> str:
+    stem = source.name.removesuffix(".gz").removesuffix(".jsonl")
+    if not stem or source.is_fifo() or stem.startswith(f"{run.run_id}."):  # the user did not choose it
+        stem = run.run_id
+    return next(filter(None, map(run.labels.get, _NAMING_LABELS)), stem)
 
 
 @dataclass(frozen=True)
 class Change:
-    """In percent of the baseline."""
+    """How a run differs from the baseline, in percent of the baseline. None is unknown."""
 
     total_energy_pct: float | None
     energy_per_step_pct: float | None
-    noise_pct: float | None
+    noise_pct: float | None  # the smallest change per step that would stand out
 
     @classmethod
     def between(cls, baseline: RunSummary, run: RunSummary) -> Change:
+        """Compares a run with the baseline."""
         is_exact = not (baseline.total_is_lower_bound or run.total_is_lower_bound)
         margin_j, step_j = noise_margin_j(baseline.steps, run.steps), baseline.energy_per_step_j
         return cls(
@@ -31,20 +52,27 @@ class Change:
 
     @property
     def stands_out(self) -> bool | None:
+        """Whether the change per step is more than noise, or None if there are too few steps to tell."""
         if self.energy_per_step_pct is None or self.noise_pct is None:
             return None
         return abs(self.energy_per_step_pct) > self.noise_pct
 
 
 def percent_change(before: float | None, after: float | None) -> float | None:
+    """Returns the change in percent of `before`, or None where that has no meaning."""
     if not before or after is None:
         return None
     change = (after - before) / abs(before) * 100
     return change if math.isfinite(change) else None
 
 
-def gate_failure(baseline: RunSummary, run: RunSummary, limit_pct: float) -> str | None:
-    """Why the run fails, or None if it is known to be within the limit."""
+def gate_failures(runs: Mapping[str, RunSummary], limit_pct: float) -> list[str]:
+    """Returns a reason for each run that is not known to be within `limit_pct` above the first."""
+    (_, baseline), *others = runs.items()
+    return [f"{name} {failure}" for name, run in others if (failure := _gate_failure(baseline, run, limit_pct))]
+
+
+def _gate_failure(baseline: RunSummary, run: RunSummary, limit_pct: float) -> str | None:
     if baseline.steps.total_steps or run.steps.total_steps:
         figure, before, after = "energy per step", baseline.energy_per_step_j, run.energy_per_step_j
         before_is_bound = after_is_bound = False

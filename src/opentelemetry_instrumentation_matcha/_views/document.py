@@ -16,7 +16,7 @@ import abc
 import functools
 import html
 import io
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -132,6 +132,32 @@ class Section(Group):
     def html(self) -> Markup:
         body = Group(*sorted(self.blocks, key=lambda block: not isinstance(block, Caption))).html()
         return body and tag("section.card", Heading(self.heading).html(), body)
+
+
+class Element(Document):
+    """Blocks that a page keeps together in one element, such as `div.pair`, for its style sheet to arrange."""
+
+    def __init__(self, element: str, *blocks: Block | None) -> None:
+        super().__init__(*blocks)
+        self._element = element
+
+    def html(self) -> Markup:
+        return tag(self._element, super().html())
+
+
+class Custom(Block):
+    """A block that is drawn by a function for each medium. Without one of them, it is absent from that medium."""
+
+    def __init__(
+        self, *, lines: Callable[[int], Iterable[Line]] | None = None, html: Callable[[], Markup] | None = None
+    ) -> None:
+        self._lines, self._html = lines, html
+
+    def lines(self, width: int) -> Iterable[Line]:
+        return self._lines(width) if self._lines else ()
+
+    def html(self) -> Markup:
+        return self._html() if self._html else Markup()
 
 
 class Lines(Block):

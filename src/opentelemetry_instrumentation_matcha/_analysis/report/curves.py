@@ -43,3 +43,8 @@ def batches(length: int, most: int) -> Iterator[tuple[int, int]]:
     """The bounds of consecutive stretches that are nearly equal, and not empty."""
     count = min(length, most)
     return itertools.pairwise(length * batch // max(1, count) for batch in range(count + 1))
+
+
+def windows_of(start: float, end: float, count: int) -> list[tuple[float, float]]:
+    """Cuts a stretch of time into so many equal windows."""
+    return list(itertools.pairwise(start + (end - start) * edge / max(1, count) for edge in range(count + 1)))

@@ -13,7 +13,7 @@ from ..detail import DetailedProcess, GpuState
 from ..peers import IDLE_UTILIZATION, median_gpu
 from ..run_total import Interval, RunTotal
 from ..step_series import StepSeries
-from .power import Trace, traces_of
+from .power import GpuPower, power_by_gpu
 
 _IDLE_SHARE = 0.9
 _SILENT_SHARE, _SILENT_READINGS = 0.01, 3
@@ -31,7 +31,7 @@ class Gpu:
     hostname: str
     index: int
     name: str
-    trace: Trace | None
+    power: GpuPower | None
     energy_j: float | None
     peak_power_w: float | None
     power_w: float | None
@@ -81,7 +81,7 @@ def working_time(processes: Sequence[DetailedProcess], steps: StepSeries) -> lis
 def gpus_of(
     processes: Sequence[DetailedProcess], ranks: Sequence[Rank], total: RunTotal, working: Sequence[Interval]
 ) -> list[Gpu]:
-    traces = traces_of(processes)
+    powers = power_by_gpu(processes)
     states: dict[str, list[GpuState]] = collections.defaultdict(list)
     found: dict[str, Gpu] = {}
     has_hosts = len({process.hostname for process in processes}) > 1
@@ -90,17 +90,17 @@ def gpus_of(
             if index in process.states:
                 states[key].append(process.states[index])
             if key not in found and (index in process.gpus or total.gpu_energy_j.get(key)):
-                trace = traces.get(key)
+                power = powers.get(key)
                 found[key] = Gpu(
                     key=key,
                     label=f"{process.hostname} GPU {index}" if has_hosts else f"GPU {index}",
                     hostname=process.hostname,
                     index=index,
                     name=name,
-                    trace=trace,
+                    power=power,
                     energy_j=total.gpu_energy_j.get(key) or None,
                     peak_power_w=total.peak_power_of(key),
-                    power_w=trace.mean_w(working) if trace else None,
+                    power_w=power.mean_w(working) if power else None,
                 )
     for rank in ranks:
         for key in found.keys() & rank.gpu_keys:

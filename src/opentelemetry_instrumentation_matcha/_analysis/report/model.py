@@ -6,17 +6,19 @@ import re
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from ..._energy.tariff import Tariff
+from ..comparison import named
 from ..detail import DetailedProcess
 from ..run_total import Interval, RunTotal
 from ..step_insides import known_sum
-from ..summary import RunSummary
+from ..summary import RunSummary, summarize
 from .curves import Curve
 from .gpus import Gpu, Rank, gpus_of, ranks_of, working_time
 from .kernels import Kernels, kernels_of
 from .parts import Part, parts_of
-from .power import Trace
+from .power import GpuPower
 from .steps import Steps
 
 _HELD_OUT = re.compile(r"(?<![a-z])(val|valid|validation|eval|test)(?![a-z])", re.IGNORECASE)
@@ -45,17 +47,32 @@ class Report:
     kernels: Kernels | None
 
     @property
-    def traces(self) -> list[Trace]:
-        return [gpu.trace for gpu in self.gpus if gpu.trace]
+    def powers(self) -> list[GpuPower]:
+        return [gpu.power for gpu in self.gpus if gpu.power]
+
+    @property
+    def working_s(self) -> float:
+        return sum(end - start for start, end in self.working)
+
+    def joules_until(self, time: float) -> float:
+        """Returns the energy that the run had used by a Unix time."""
+        return sum(gpu.power.joules_until(time) for gpu in self.gpus if gpu.power)
 
     def against_energy(self, curve: Curve) -> Curve:
-        """With each time replaced by the joules that the run had used by then."""
-        traces = self.traces
-        return Curve([sum(trace.joules_until(time) for trace in traces) for time in curve.x], curve.y)
+        """Replaces each time of a curve by the energy that the run had used by then."""
+        return Curve([self.joules_until(time) for time in curve.x], curve.y)
 
 
-def build(name: str, run: RunSummary, processes: Sequence[DetailedProcess], given: Tariff, default: Tariff) -> Report:
-    """Each factor is the one `given`, else the one recorded, else the `default`."""
+def build_reports(runs: Sequence[tuple[list[DetailedProcess], Path]], given: Tariff, default: Tariff) -> list[Report]:
+    """Analyses each run. A factor for cost or carbon is the one `given`, else the one recorded, else the `default`."""
+    summaries = named([summarize(processes, path) for processes, path in runs])
+    return [
+        _report(name, run, processes, given, default)
+        for (name, run), (processes, _) in zip(summaries.items(), runs, strict=True)
+    ]
+
+
+def _report(name: str, run: RunSummary, processes: Sequence[DetailedProcess], given: Tariff, default: Tariff) -> Report:
     total = RunTotal(processes)
     working = working_time(processes, run.steps)
     ranks = ranks_of(processes)
@@ -78,7 +95,7 @@ def build(name: str, run: RunSummary, processes: Sequence[DetailedProcess], give
         gpus=gpus,
         ranks=ranks,
         steps=Steps(run.steps),
-        losses=_losses(processes) if any(gpu.trace for gpu in gpus) else {},
+        losses=_losses(processes) if any(gpu.power for gpu in gpus) else {},
         kernels=kernels_of(processes, run.steps),
     )
 

@@ -8,9 +8,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
-from ..._outputs.phases import OTHER_PHASES
-from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN
-from ..._views import figures as words
+from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, OTHER_PHASES
 from ..detail import DetailedProcess, SpanLog
 from ..summary import RunSummary
 from .gpus import Gpu
@@ -66,7 +64,7 @@ def parts_of(run: RunSummary, processes: Sequence[DetailedProcess], gpus: Sequen
     if joules := sum(_energy_after(gpu, begun) for gpu in bystanders):
         late.append(Part("stepless_gpus", "GPUs without steps", joules))
     unnamed = ["start-up"] * (split.startup_j is None) + ["unmeasured steps"] * _has_unmeasured_steps(run)
-    rest = words.listed([*unnamed, "the rest"])
+    rest = f"{', '.join(unnamed)} and the rest" if unnamed else "the rest"
     parts += _filled(rest_j, late, rest) or [Part("other", rest, rest_j)]
     return [part for part in parts if part.energy_j > total_j * _CRUMB]
 
@@ -82,7 +80,7 @@ def _has_unmeasured_steps(run: RunSummary) -> bool:
 
 
 def _energy_after(gpu: Gpu, time: float) -> float:
-    return max(0.0, (gpu.energy_j or 0.0) - (gpu.trace.joules_until(time) if gpu.trace else 0.0))
+    return max(0.0, (gpu.energy_j or 0.0) - (gpu.power.joules_until(time) if gpu.power else 0.0))
 
 
 def _filled(whole_j: float, parts: Sequence[Part], remainder: str) -> list[Part]:

@@ -30,7 +30,7 @@ class _Samples(NamedTuple):
     joules: Sequence[float]  # NaN where unknown, and 0 where a sensor had stopped
 
 
-class Trace:
+class GpuPower:
     """One GPU's energy against Unix time. Its time may have gaps, which count for nothing."""
 
     def __init__(self, sources: Iterable[_Samples]) -> None:
@@ -88,19 +88,19 @@ class Trace:
         return self._joules_before[row] + begun_j, self._seconds_before[row] + begun_s
 
 
-def traces_of(processes: Sequence[DetailedProcess]) -> dict[str, Trace]:
+def power_by_gpu(processes: Sequence[DetailedProcess]) -> dict[str, GpuPower]:
     """By GPU key: from running totals, else from steps as in usematcha's files, else from the final total alone."""
-    traces: dict[str, Trace] = {}
+    powers: dict[str, GpuPower] = {}
     frequent = [process for process in processes if len(process.running_s) >= _LEAST_RUNNING_TOTALS]
     for read, writers in ((_running_totals, frequent), (_steps, processes), (_running_totals, processes)):
         sources: dict[str, list[_Samples]] = collections.defaultdict(list)
         for process in writers:
-            wanted = {index for index in process.ever_listed if process.gpu_key(index) not in traces}
+            wanted = {index for index in process.ever_listed if process.gpu_key(index) not in powers}
             for index, samples in read(process, wanted):
                 if samples.ends:
                     sources[process.gpu_key(index)].append(samples)
-        traces |= {key: trace for key, found in sources.items() if any((trace := Trace(found)).watts)}
-    return traces
+        powers |= {key: power for key, found in sources.items() if any((power := GpuPower(found)).watts)}
+    return powers
 
 
 def _running_totals(process: DetailedProcess, wanted: set[int]) -> Iterator[tuple[int, _Samples]]:

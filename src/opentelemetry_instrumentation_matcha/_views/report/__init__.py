@@ -1,1 +1,1 @@
-"""A report as text, JSON or a page."""
+"""Shows the result of `matcha report`. `layout` builds the document, which a terminal or a `page` then draws."""

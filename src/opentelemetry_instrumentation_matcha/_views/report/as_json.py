@@ -1,8 +1,7 @@
-"""`matcha report --json`. Its fields are a promise: add to them, and change none."""
+"""Gives reports the form of `matcha report --json`. Its fields are a promise: add to them, and change none."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 
 from ..._analysis.report.findings import Finding, findings_of
@@ -10,13 +9,15 @@ from ..._analysis.report.gpus import Gpu, Rank
 from ..._analysis.report.kernels import Kernels
 from ..._analysis.report.model import Report
 from ..._analysis.report.parts import Part
-from ..diff_json import run_fields, tidy
+from ..diff import run_fields, tidy
+from .findings import describe
 
 _MOST_LISTED = 100  # of outliers, and of kernels
 
 
-def as_json(reports: Sequence[Report]) -> str:
-    return json.dumps({"runs": [run_fields(report.name, report.run) | _report(report) for report in reports]}, indent=2)
+def report_json(reports: Sequence[Report]) -> dict[str, object]:
+    """Returns each run's fields of `matcha diff --json`, and those that only a report has."""
+    return {"runs": [run_fields(report.name, report.run) | _report(report) for report in reports]}
 
 
 def _report(report: Report) -> dict[str, object]:
@@ -26,7 +27,7 @@ def _report(report: Report) -> dict[str, object]:
         "exit_code": report.exit_code,
         "cost": _significant(report.cost),
         "co2_g": _significant(report.co2_g),
-        "findings": list(map(_finding, findings_of(report))),
+        "findings": [_finding(finding, report) for finding in findings_of(report)],
         "parts": list(map(_part, report.parts)),
         "gpus": list(map(_gpu, report.gpus)),
         "ranks": list(map(_rank, report.ranks)),
@@ -45,11 +46,11 @@ def _report(report: Report) -> dict[str, object]:
     }
 
 
-def _finding(finding: Finding) -> dict[str, object]:
+def _finding(finding: Finding, report: Report) -> dict[str, object]:
     return {
         "kind": finding.kind,
-        "text": f"{finding.headline}. {finding.evidence}",
-        "pct": round(finding.percent, 1),
+        "text": ". ".join(describe(finding, report)),
+        "pct": round(100 * finding.share, 1),
         "gpus": [{"hostname": gpu.hostname, "index": gpu.index} for gpu in finding.gpus],
     }
 

@@ -1,0 +1,129 @@
+"""Puts each finding of a report into plain words, with the figures behind it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from ..._analysis.peers import IDLE_UTILIZATION
+from ..._analysis.report.findings import Drifted, Finding, LowPower, MoreOfAKind, OddPower, OutsideSteps, SlowRank
+from ..._analysis.report.gpus import Gpu
+from ..._analysis.report.model import Report
+from ..figures import clip, counted, duration, energy, listed, percent, power
+
+_VERBS = {
+    "sensor_lost": "stopped giving readings",
+    "idle_gpu": "sat idle",
+    "straggler": "straggled",
+    "throttling": "were throttled",
+}
+_THROTTLE_CAUSES = {
+    "hardware_slowdown": "a hardware slowdown",
+    "software_thermal": "heat",
+    "hardware_thermal": "heat",
+    "power_brake": "the power brake",
+}
+
+
+class Description(NamedTuple):
+    """A finding in words."""
+
+    headline: str
+    evidence: str
+
+
+def describe(finding: Finding, report: Report) -> Description:
+    """Says what was found, and what shows it."""
+    work = "training" if report.steps.curve.y else "the run"
+    match finding:
+        case MoreOfAKind():
+            names = listed([_name(gpu) for gpu in finding.gpus])
+            evidence = f"{names}, with figures of up to {abs(finding.share):.0%}."
+            return Description(f"{finding.count} more GPUs {_VERBS[finding.kind]}", evidence)
+        case Finding(kind="sensor_lost"):
+            evidence = f"It gave none for {percent(finding.share)} of the run. Check it with matcha doctor."
+            return Description(f"{_name(finding.gpus[0])} stopped giving readings", evidence)
+        case Finding(kind="idle_gpu"):
+            return _idle(finding, work)
+        case OddPower():
+            return _odd_power(finding, work)
+        case SlowRank():
+            return _slow_rank(finding)
+        case Finding(kind="throttling"):
+            return _throttled(finding.gpus[0])
+        case OutsideSteps():
+            uses = listed([f"{energy(part.energy_j)} to {clip(part.name, 40)}" for part in finding.parts[:3]])
+            evidence = f"Of {energy(report.run.total_energy_j)}, the run gave {uses}."
+            return Description(f"{percent(finding.share)} of the energy went outside steps", evidence)
+        case Drifted():
+            return _drifted(finding)
+        case _:
+            return _outliers(finding, report)
+
+
+def _name(gpu: Gpu) -> str:
+    return clip(gpu.label, 48) + (f" (rank {gpu.ranks[0]})" if len(gpu.ranks) == 1 else "")
+
+
+def _idle(finding: Finding, work: str) -> Description:
+    (gpu,) = finding.gpus
+    if isinstance(finding, LowPower):
+        evidence = (
+            f"It drew {power(gpu.power_w)} during {work}, against {power(finding.busiest_w)} for the busiest GPU."
+        )
+    else:
+        evidence = f"Its utilisation was under {IDLE_UTILIZATION:.0%} for {finding.share:.0%} of {work}"
+        evidence += f", and it drew {power(gpu.power_w)} on average." if gpu.power_w else "."
+    evidence += f" It used {energy(gpu.energy_j)} in all." if gpu.energy_j else ""
+    return Description(f"{_name(gpu)} sat idle" + ("" if gpu.is_idle else " for part of the time"), evidence)
+
+
+def _odd_power(finding: OddPower, work: str) -> Description:
+    (gpu,) = finding.gpus
+    reference = "the median GPU" if finding.compared_gpus > 2 else "the other GPU"
+    when = f"during {work}" if finding.share_of_time is None else f"for {percent(finding.share_of_time)} of {work}"
+    evidence = (
+        f"It drew {percent(abs(finding.share))} {'less' if finding.share < 0 else 'more'} power than {reference} "
+        f"{when}: {power(finding.power_w)} against {power(finding.median_w)}."
+    )
+    if gpu.power_limit_w and finding.median_limit_w and gpu.power_limit_w < finding.median_limit_w:
+        evidence += f" Its power limit is {power(gpu.power_limit_w)}, against {power(finding.median_limit_w)}."
+    return Description(f"{_name(gpu)} is a straggler", evidence)
+
+
+def _slow_rank(finding: SlowRank) -> Description:
+    has_own_gpu = len(finding.gpus) == 1 and len(finding.gpus[0].ranks) == 1
+    name = _name(finding.gpus[0]) if has_own_gpu else f"Rank {finding.rank.rank}"
+    return Description(
+        f"{name} is a straggler",
+        f"Its steps took {percent(finding.share)} longer than the median rank's: "
+        f"{duration(finding.rank.seconds_per_step)} against {duration(finding.median_s)}.",
+    )
+
+
+def _throttled(gpu: Gpu) -> Description:
+    causes = listed(list(dict.fromkeys(_THROTTLE_CAUSES[reason] for reason in gpu.throttle_reasons)))
+    hottest = "" if gpu.max_temperature_c is None else f", and it reached {gpu.max_temperature_c:.0f} °C"
+    return Description(
+        f"{_name(gpu)} was throttled by {causes}",
+        f"Its clocks were held down for {percent(gpu.throttled_share)} of the run "
+        f"({', '.join(gpu.throttle_reasons)}){hottest}.",
+    )
+
+
+def _drifted(finding: Drifted) -> Description:
+    drift = finding.drift
+    return Description(
+        f"Energy per step drifted {'up' if finding.share > 0 else 'down'} by {percent(abs(finding.share))}",
+        f"A step took {energy(drift.first_j)} and {duration(drift.first_s)} in the first fifth of the run, "
+        f"and {energy(drift.last_j)} and {duration(drift.last_s)} in the last.",
+    )
+
+
+def _outliers(finding: Finding, report: Report) -> Description:
+    outliers = report.steps.outliers
+    worst = outliers[0]
+    return Description(
+        f"{counted(sum(one.step_count for one in outliers), 'step')} used far more energy than usual",
+        f"The excess is {percent(finding.share)} of the steps' energy. Step {worst.step:.0f} used "
+        f"{energy(worst.energy_per_step_j)}, against {energy(worst.usual_j)} for its neighbours.",
+    )

@@ -1,0 +1,450 @@
+"""Lays a report out as a document: which sections it has, in what order, and what their tables and captions say."""
+
+from __future__ import annotations
+
+import collections
+import shlex
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from datetime import datetime, timedelta, timezone
+from typing import NamedTuple
+
+from ..._analysis.comparison import Change
+from ..._analysis.report.findings import Finding, findings_of
+from ..._analysis.report.kernels import Kernels
+from ..._analysis.report.model import Report
+from .. import figures
+from ..diff import caveats
+from ..document import (
+    ALARM,
+    FAINT,
+    GOOD,
+    Block,
+    Caption,
+    Custom,
+    Document,
+    Element,
+    Group,
+    Heading,
+    Indented,
+    Line,
+    Lines,
+    Markup,
+    Paragraph,
+    Row,
+    Section,
+    Span,
+    Table,
+    aligned,
+    dot,
+    joined,
+    tag,
+)
+from ..figures import AT_LEAST, UNKNOWN, clip, counted, listed
+from .charts import MOST_TERMINAL_GPUS, Charts, notable_gpus, run_colour
+from .findings import describe
+from .parts import TOTAL_DIGITS, EnergyParts
+
+# So that a report of any job stays short enough to read. The JSON has more.
+_MOST_PAGE_GPUS, _MOST_OUTLIERS, _MOST_KERNELS, _MOST_TRACES, _MOST_LABELS = 64, 5, 10, 3, 12
+_MOST_OPEN_RUNS = 3
+_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
+_LAST_DATE_S = 2.5e11  # datetime ends with the year 9999
+_MARKS = {"idle_gpu": "idle", "straggler": "straggler", "throttling": "throttled", "sensor_lost": "lost"}
+
+
+class ReportDocument(Document):
+    """The report on one run, or on several: first compared, then one by one."""
+
+    def __init__(self, reports: Sequence[Report]) -> None:
+        self.charts = Charts(reports)
+        self._parts = EnergyParts(reports)
+        super().__init__(*(self._one_run(reports[0]) if len(reports) == 1 else self._several_runs(reports)))
+
+    def _one_run(self, report: Report) -> Iterator[Block]:
+        findings = findings_of(report)
+        yield _title(clip(report.name, 256), [report], _identity(report))
+        yield _findings(report, findings)
+        yield self._details(report, findings)
+
+    def _several_runs(self, reports: Sequence[Report]) -> Iterator[Block]:
+        runs = [(report, findings_of(report)) for report in reports]
+        count = f"{len(reports)} runs"
+        yield Custom(lines=_title(count, reports).lines, html=_title(f"{count} compared", reports).html)
+        yield _findings_of_all(runs)
+        yield Custom(lines=_comparison(reports, 22).lines, html=_comparison(reports, 48).html)
+        yield Section("Where the energy went", self._parts.compared())
+        yield self.charts.overlaid_power()
+        yield Element("div.pair", self.charts.overlaid_steps(), self.charts.overlaid_losses())
+        for position, (report, findings) in enumerate(runs):
+            yield self._one_of_several(report, findings, position, is_open=len(reports) <= _MOST_OPEN_RUNS)
+
+    def _one_of_several(self, report: Report, findings: Sequence[Finding], position: int, *, is_open: bool) -> Block:
+        """In a terminal it is a whole report under a rule. On a page it folds away, and its findings are at the top."""
+        identity, details = _identity(report), self._details(report, findings)
+        whole = Document(_title(clip(report.name, 256), [report], identity), _findings(report, findings), details)
+        summary = tag("summary", _run_name(position, report), _badges([report]))
+        return Custom(
+            lines=lambda width: Group(Lines("=" * width, style=FAINT), whole).lines(width),
+            html=lambda: tag("details", summary, identity.html(), details.html(), open="open" if is_open else ""),
+        )
+
+    def _details(self, report: Report, findings: Sequence[Finding]) -> Block:
+        marks = _marks(findings)
+        power = self.charts.power(report, marks)
+        return Document(
+            _totals_block(report),
+            # A page has room for the power beside the parts. A terminal has it under the GPUs' table.
+            Element(
+                "div.pair.uneven", Section("Where the energy went", self._parts.of(report)), Custom(html=power.html)
+            ),
+            _gpus(report, marks),
+            Custom(lines=power.lines),
+            Element("div.pair", self._steps(report), Section("Loss against energy", self.charts.losses(report))),
+            Element("div.kernels", _kernels(report.kernels)) if report.kernels else None,
+            _notes(report),
+        )
+
+    def _steps(self, report: Report) -> Block | None:
+        steps = report.steps
+        if not any(steps.curve.y):
+            return None
+        spread = f"from {figures.energy(min(steps.curve.y))} to {figures.energy(max(steps.curve.y))}"
+        outliers = counted(len(steps.outliers), "outlier") if steps.outliers else "no outliers"
+        caption = Caption(f"Median {figures.energy(steps.median_j)}, {spread}, with {outliers}.", style="")
+        return Section("Energy per step", self.charts.steps(report), caption, _outlier_table(report))
+
+
+# Which runs these are
+
+
+def _title(name: str, reports: Sequence[Report], below: Block | None = None) -> Block:
+    states = ", ".join(_states(reports))
+    brand = tag("p.brand", "matcha · GPU energy report")
+    return Custom(
+        lines=Group(Heading(f"{name} ({states})" if states else name), below).lines,
+        html=lambda: tag("header", brand, tag("h1", name, _badges(reports)), Group(below).html()),
+    )
+
+
+def _states(reports: Sequence[Report]) -> list[str]:
+    """Returns what a reader must know before trusting the figures, and of how many runs it is true if not of all."""
+    counts = {
+        "simulated": sum(report.run.energy_source == "simulated" for report in reports),
+        "unfinished": sum(not report.run.finished for report in reports),
+    }
+    return [state if count == len(reports) else f"{count} {state}" for state, count in counts.items() if count]
+
+
+def _badges(reports: Sequence[Report]) -> Markup:
+    return joined(*(tag("span.badge", state) for state in _states(reports)))
+
+
+def _run_name(position: int, report: Report) -> Markup:
+    return tag("span.run", dot(run_colour(position)), clip(report.name, 48))
+
+
+def _identity(report: Report) -> Block:
+    facts, labels, command = _facts(report), _labels(report), clip(shlex.join(report.command), 400)
+
+    def lines(width: int) -> Iterable[Line]:
+        return Group(*map(Caption, [*_packed(facts, width), *_packed(labels, width), command])).lines(width)
+
+    def html() -> Markup:
+        chips = [command and tag("code", command), *(tag("span", label) for label in labels)]
+        return joined(tag("p.facts", *(tag("span", fact) for fact in facts)), tag("p.chips", *chips))
+
+    return Custom(lines=lines, html=html)
+
+
+def _facts(report: Report) -> list[str]:
+    run = report.run
+    models = collections.Counter(run.gpu_names)
+    begun = _EPOCH + timedelta(seconds=min(max(report.span[0], 0), _LAST_DATE_S))
+    facts = [
+        listed([f"{count} x {clip(name, 48)}" for name, count in models.items()]),
+        listed([clip(hostname, 40) for hostname in run.hostnames], 2),
+        counted(len(report.ranks), "rank") if len(report.ranks) > 1 else "",
+        f"{begun:%Y-%m-%d %H:%M} UTC",
+        f"run {clip(run.run_id, 40)}" if run.run_id and run.run_id != report.name else "",
+        f"exit status {report.exit_code}" if report.exit_code else "",
+    ]
+    return list(filter(None, facts))
+
+
+def _labels(report: Report) -> list[str]:
+    pairs = list(report.run.labels.items())
+    shown = [f"{clip(key, 100)}={clip(value, 256)}" for key, value in pairs[:_MOST_LABELS]]
+    return [*shown, f"and {len(pairs) - len(shown)} more"] if len(pairs) > len(shown) else shown
+
+
+def _packed(items: Iterable[str], width: int) -> list[str]:
+    """Puts as many whole items on each line as fit."""
+    lines: list[str] = []
+    for item in items:
+        if lines and len(longer := f"{lines[-1]} · {item}") <= width:
+            lines[-1] = longer
+        else:
+            lines.append(item)
+    return lines
+
+
+# Findings and notes
+
+
+def _findings(report: Report, findings: Sequence[Finding]) -> Block:
+    all_clear = (
+        "Nothing stands out." if report.run.total_energy_j else "No energy was measured, so there is little to tell."
+    )
+    entries: list[Block] = [
+        Group(Paragraph(f"! {headline}", ALARM), Indented(Paragraph(evidence)))
+        for headline, evidence in (describe(finding, report) for finding in findings)
+    ]
+    return Custom(
+        lines=Section("Findings", *entries or [Paragraph(all_clear, GOOD)]).lines,
+        html=lambda: _cards([_card(finding, report) for finding in findings], all_clear),
+    )
+
+
+def _findings_of_all(runs: Sequence[tuple[Report, Sequence[Finding]]]) -> Block:
+    headlines, cards = [], []
+    for position, (report, findings) in enumerate(runs):
+        for finding in findings:
+            headlines.append(Paragraph(f"! {clip(report.name, 40)}: {describe(finding, report).headline}", ALARM))
+            cards.append(_card(finding, report, _run_name(position, report)))
+    return Custom(
+        lines=Section("Findings", *headlines).lines, html=lambda: _cards(cards, "Nothing stands out in any run.")
+    )
+
+
+def _card(finding: Finding, report: Report, run_name: Markup | None = None) -> Markup:
+    headline, evidence = describe(finding, report)
+    element = "div.finding.hardware" if finding.gpus else "div.finding"
+    return tag(element, run_name, tag("h3", headline), tag("p", evidence))
+
+
+def _cards(cards: Sequence[Markup], all_clear: str) -> Markup:
+    return tag("section.findings", *cards or [tag("div.finding.clear", tag("h3", all_clear))])
+
+
+def _marks(findings: Sequence[Finding]) -> dict[str, str]:
+    """Returns a word or two for each GPU that a finding names, by its key."""
+    marks: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for finding in findings:
+        for gpu in finding.gpus:
+            marks[gpu.key][_MARKS[finding.kind]] = None
+    return {key: ", ".join(words) for key, words in marks.items()}
+
+
+def _notes(report: Report) -> Block | None:
+    run = report.run
+    notes = [f"{caveat[0].upper()}{caveat[1:]}." for caveat in caveats(run)]
+    if report.is_shared:
+        notes.append("Other jobs used these GPUs too, and a sensor covers the whole card.")
+    if not run.steps.total_steps:
+        notes.append("It has no steps. To record them, use matcha wrap or opentelemetry-instrument.")
+    elif run.total_energy_j and run.steps.total_j and not run.split and not run.total_is_from_steps:
+        notes.append("Its steps add up to more than its total, so the total is not split.")
+    if run.total_energy_j and report.cost is None and report.co2_g is None:
+        notes.append("For cost and carbon, give --price-per-kwh and --co2-g-per-kwh.")
+    if not notes:
+        return None
+    return Custom(
+        lines=Section("Notes", *map(Paragraph, notes)).lines,
+        html=lambda: tag("ul.notes", *(tag("li", note) for note in notes)),
+    )
+
+
+# Totals
+
+
+class _Total(NamedTuple):
+    label: str
+    value: str
+    remark: str = ""
+
+
+def _totals(report: Report) -> Iterator[_Total]:
+    run, tariff = report.run, report.tariff
+    bound = AT_LEAST if run.total_is_lower_bound else ""
+    joules, pue = run.total_energy_j, f", PUE {tariff.pue:g}" if tariff.pue else ""
+    watt_hours = bound + figures.watt_hours(joules) if joules else "not measured"
+    yield _Total("Energy", bound + figures.energy(joules, TOTAL_DIGITS), watt_hours)
+    yield _Total(
+        "Duration", (AT_LEAST if run.duration_s and not run.finished else "") + figures.duration(run.duration_s)
+    )
+    peak = f"peak {figures.power(run.peak_power_w)}" if run.peak_power_w else ""
+    yield _Total("Mean power", figures.power(run.avg_power_w), peak)
+    if run.steps.total_steps:
+        pace = f" of {figures.duration(report.steps.seconds_per_step)}" if report.steps.seconds_per_step else ""
+        yield _Total("Per step", figures.energy(run.energy_per_step_j), counted(run.steps.total_steps, "step") + pace)
+    if report.cost is not None:
+        yield _Total("Cost", bound + figures.money(report.cost), f"at {tariff.price_per_kwh:g} per kWh{pue}")
+    if report.co2_g is not None:
+        yield _Total("Carbon", f"{bound}{figures.carbon(report.co2_g)} CO2", f"at {tariff.co2_g_per_kwh:g} g/kWh{pue}")
+
+
+def _totals_block(report: Report) -> Block:
+    totals = list(_totals(report))
+
+    def lines(width: int) -> Iterator[Line]:
+        for text, total in zip(aligned([[one.label, one.value] for one in totals]), totals, strict=True):
+            yield [Span(f"{text}  "), Span(total.remark, FAINT)]
+
+    def tile(total: _Total) -> Markup:
+        return tag("div", tag("span.label", total.label), tag("strong", total.value), tag("span.aside", total.remark))
+
+    return Custom(
+        lines=Section("Totals", Custom(lines=lines)).lines, html=lambda: tag("section.totals", *map(tile, totals))
+    )
+
+
+def _comparison(reports: Sequence[Report], name_width: int) -> Block:
+    highest_j = max(report.run.total_energy_j or 0.0 for report in reports)
+    rows, changes = [], [_change(reports[0], report) for report in reports]
+    for position, (report, change) in enumerate(zip(reports, changes, strict=True)):
+        totals = {total.label: total.value for total in _totals(report)}
+        loss, joules = next(iter(report.losses.values()), None), report.run.total_energy_j
+        cells = [
+            clip(report.name, name_width),
+            *(totals.get(label, UNKNOWN) for label in ("Energy", "Duration", "Mean power", "Per step")),
+            change,
+            figures.significant(loss.y[-1], 4) if loss else UNKNOWN,
+            *(totals.get(label, UNKNOWN) for label in ("Cost", "Carbon")),
+        ]
+        rows.append(Row(cells, joules and joules / highest_j, colour=run_colour(position)))
+    table = Table(
+        ["", "energy", "duration", "power", "per step", "change", "last loss", "cost", "carbon"],
+        rows,
+        optional=("carbon", "per step", "last loss", "cost"),
+        bar_after="energy",
+        bars_in_terminal=True,
+    )
+    caption = "" if set(changes) == {UNKNOWN} else "The change is per step, against the first run."
+    if any(change.endswith("~") for change in changes):
+        caption += " ~ is within noise, or has too few steps."
+    return Section("Totals", table.without_unknown(), Caption(caption))
+
+
+def _change(baseline: Report, report: Report) -> str:
+    change = Change.between(baseline.run, report.run)
+    if report is baseline or change.energy_per_step_pct is None:
+        return UNKNOWN
+    return figures.change(change.energy_per_step_pct) + ("" if change.stands_out else "~")
+
+
+# GPUs, steps and kernels
+
+
+def _gpus(report: Report, marks: Mapping[str, str]) -> Block | None:
+    if not report.gpus:
+        return None
+    period = "from the first step to the last" if report.steps.curve.y else "while any GPU was busy"
+    short, long = (_gpu_table(report, marks, most) for most in (MOST_TERMINAL_GPUS, _MOST_PAGE_GPUS))
+    return Section(
+        "GPUs and ranks" if report.ranks else "GPUs",
+        Custom(lines=short.lines, html=long.html),
+        Caption(f"Power and utilisation are means {period}.") if report.powers else None,
+    )
+
+
+def _gpu_table(report: Report, marks: Mapping[str, str], most: int) -> Table:
+    ranks = {rank.rank: rank for rank in report.ranks}
+    highest_w = max(gpu.power_w or 0.0 for gpu in report.gpus)
+    shown, rows = notable_gpus(report, marks, most), []
+    for gpu, energy in zip(shown, figures.energies([gpu.energy_j for gpu in shown]), strict=True):
+        rank = ranks[gpu.ranks[0]] if gpu.ranks else None
+        cells = [
+            clip(gpu.label, 28),
+            clip(",".join(map(str, gpu.ranks)), 9) or UNKNOWN,
+            energy,
+            figures.power(gpu.power_w),
+            figures.percent(gpu.deviation, "+"),
+            figures.power(gpu.peak_power_w),
+            figures.percent(gpu.utilization),
+            figures.formatted(gpu.max_temperature_c, "{:.0f} °C"),
+            figures.energy(rank.energy_per_step_j if rank else None),
+            figures.duration(rank.seconds_per_step if rank else None),
+        ]
+        rows.append(Row(cells, gpu.power_w and gpu.power_w / highest_w, marks.get(gpu.key, "")))
+    return Table(
+        ["", "rank", "energy", "power", "vs median", "peak", "util", "max temp", "per step", "step time"],
+        rows,
+        left_out=len(report.gpus) - len(rows),
+        optional=("peak", "max temp", "util", "per step", "step time", "rank"),
+        bar_after="power",
+    ).without_unknown()
+
+
+def _outlier_table(report: Report) -> Table:
+    outliers, rows = report.steps.outliers, []
+    for one in outliers[:_MOST_OUTLIERS]:
+        cells = [
+            f"step {one.step:.0f}" if one.step_count == 1 else f"{one.step_count} steps to {one.step:.0f}",
+            figures.energy(one.energy_per_step_j),
+            f"{figures.significant(one.energy_per_step_j / one.usual_j, 2)}x",
+            figures.duration(one.seconds_per_step or None),
+        ]
+        rows.append(Row(cells))
+    headings = ["outlier", "per step", "vs usual", "time"]
+    return Table(headings, rows, left_out=len(outliers) - len(rows), optional=["per step"])
+
+
+def _kernels(kernels: Kernels) -> Block:
+    def fitted_table(width: int) -> Iterable[Line]:
+        """The names get whatever room the figures leave."""
+        of_figures = _kernel_table(kernels, 1).without("kernel")
+        taken = max(map(len, aligned([of_figures.headings, *(row.cells for row in of_figures.rows)])), default=0)
+        return _kernel_table(kernels, max(width - taken - 2, 12)).lines(width)
+
+    traces = [clip(trace, 400) for trace in kernels.traces[-_MOST_TRACES:]]
+    return Section(
+        "Kernels",
+        Custom(lines=fitted_table, html=_kernel_table(kernels, 72).html),
+        Caption(" ".join(_kernel_facts(kernels))),
+        Custom(
+            lines=Lines(*(f"Latest trace, for Perfetto: {trace}" for trace in traces[-1:]), style=FAINT).lines,
+            html=lambda: joined(*(tag("p.caption", "Trace, for Perfetto: ", tag("code", trace)) for trace in traces)),
+        ),
+    )
+
+
+def _kernel_table(kernels: Kernels, name_width: int) -> Table:
+    total_us, rows = kernels.total_us, []
+    for name, kernel in list(kernels.by_name.items())[:_MOST_KERNELS]:
+        share = kernel.total_us / total_us if total_us and kernel.total_us is not None else None
+        cells = [
+            clip(name if len(name) <= name_width else figures.short_kernel_name(name), name_width),
+            figures.formatted(kernel.count, "{:,.0f}"),
+            figures.duration(None if kernel.total_us is None else kernel.total_us / 1e6),
+            figures.formatted(share, "{:.1%}"),
+            figures.energy(kernel.apportioned_energy_j),
+        ]
+        rows.append(Row(cells, share, full_name=clip(name, 2000)))
+    headings = ["kernel", "calls", "time", "share", "apportioned"]
+    return Table(headings, rows, left_out=len(kernels.by_name) - len(rows), bar_after="share").without_unknown()
+
+
+def _kernel_facts(kernels: Kernels) -> Iterator[str]:
+    steps = counted(kernels.steps, "profiled step")
+    yield f"Summed over {steps}, each rank's counted apart." if kernels.by_name else f"No kernels from {steps}."
+    if kernels.empty_steps:
+        yield f"In {counted(kernels.empty_steps, 'step')} the profiler recorded no GPU kernel."
+    if kernels.cut_steps:
+        yield f"The capture of {counted(kernels.cut_steps, 'step')} was cut short."
+    if not kernels.by_name:
+        return
+    if kernels.is_incomplete:
+        yield "Some kernels are missing, since the GPU had not finished when the profiler stopped."
+    if kernels.busy_share is not None:
+        yield f"The GPU was busy for {figures.percent(kernels.busy_share)} of the profiled time."
+    if all(kernel.apportioned_energy_j is None for kernel in kernels.by_name.values()):
+        yield "No energy was apportioned, which takes a window of half a second and a reading of its GPUs alone."
+        return
+    yield "Energy is apportioned by time, not measured: a sensor is far slower than a kernel."
+    others = {"to the gaps between kernels": kernels.idle_energy_j, "to copies": kernels.copy_energy_j}
+    if shares := [f"{figures.energy(joules)} {use}" for use, joules in others.items() if joules]:
+        yield f"That leaves {listed(shares)}."
+    if kernels.unapportioned_steps:
+        yield f"It leaves out {counted(kernels.unapportioned_steps, 'step')}, for which none was apportioned."
+    if kernels.has_shared_gpus:
+        yield "Ranks that share a GPU each get an equal part of its energy."
