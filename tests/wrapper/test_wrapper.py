@@ -1,4 +1,7 @@
-"""`matcha run` and `matcha wrap` are invisible to the job: its bytes, terminal, signals and status are its own."""
+"""`matcha run` and `matcha wrap` are invisible to the job: its bytes, terminal, signals and status are its own.
+
+The two commands differ only in whether the output passes through us. What that cannot affect is tried with one of them.
+"""
 
 import fcntl
 import os
@@ -13,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from opentelemetry_instrumentation_matcha._cli import main
 from support.jobs import MATCHA, eventually, free_port
 
 both = pytest.mark.parametrize("verb", ["run", "wrap"])
@@ -27,9 +31,9 @@ COUNTS_SIGNALS = """
     arrivals, alarm = os.pipe()
     os.set_blocking(alarm, False)
     signal.set_wakeup_fd(alarm)  # a byte for each, where handlers would merge two
-    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM):
-        signal.signal(number, lambda *_: None)
-    time.sleep(0.2)
+    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM"):
+        signal.signal(getattr(signal, name), lambda *_: None)
+    time.sleep(0.2)  # for the wrapper's probe to start
     print("ready", os.getpid(), flush=True)
     while (number := os.read(arrivals, 1)[0]) != signal.SIGALRM:
         print(signal.Signals(number).name, flush=True)
@@ -38,7 +42,6 @@ COUNTS_SIGNALS = """
 
 @pytest.fixture(autouse=True)
 def host(jobs):
-    del jobs.env["OTEL_EXPORTER_OTLP_ENDPOINT"]
     return jobs.with_gpus(300)
 
 
@@ -75,8 +78,9 @@ class Terminal:
         return self.shown
 
 
-@both
-@pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 7", 7), ("kill -9 $$", 137), ("kill $$", 143)])
+@pytest.mark.parametrize(
+    ("verb", "script", "status"), [("run", "exit 7", 7), ("wrap", "kill -9 $$", 137), ("run", "kill $$", 143)]
+)
 def test_the_status_is_the_jobs(jobs, verb, script, status):
     done = jobs.run(MATCHA, verb, "--output", "run.jsonl", "--", "sh", "-c", script, status=status)
     assert re.fullmatch(SUMMARY + "\n", done.stdout)
@@ -84,20 +88,17 @@ def test_the_status_is_the_jobs(jobs, verb, script, status):
     assert jobs.records("session_end")[0]["exit_code"] == status
 
 
-@both
 @pytest.mark.parametrize(
-    ("content", "mode", "status", "message"),
+    ("verb", "content", "mode", "status", "message"),
     [
-        (None, None, 127, "matcha: ./job: command not found\n"),
-        ("true", 0o644, 126, "matcha: ./job: Permission denied\n"),
-        ("#!/no/such/python", 0o755, 127, "matcha: ./job: its interpreter was not found\n"),
-        ("exit 5", 0o755, 5, ""),
+        ("wrap", "true", 0o644, 126, "matcha: ./job: Permission denied\n"),
+        ("run", "#!/no/such/python", 0o755, 127, "matcha: ./job: its interpreter was not found\n"),
+        ("run", "exit 5", 0o755, 5, ""),
     ],
 )
 def test_a_command_starts_as_in_a_shell(jobs, verb, content, mode, status, message):
-    if content:
-        (jobs.folder / "job").write_text(content + "\n")
-        (jobs.folder / "job").chmod(mode)
+    (jobs.folder / "job").write_text(content + "\n")
+    (jobs.folder / "job").chmod(mode)
     assert jobs.run(MATCHA, verb, "./job", status=status).stderr == message
 
 
@@ -113,27 +114,28 @@ def test_a_command_starts_as_in_a_shell(jobs, verb, content, mode, status, messa
         ("run --gpus zero touch ran", 1, "--gpus is not valid"),
         ("run --prometheus :99999 touch ran", 1, "--prometheus expects"),
         ("run --otlp localhost:4318 touch ran", 1, "--otlp expects a URL"),
+        ("run --otlp-header oops touch ran", 1, "--otlp-header expects KEY=VALUE"),
+        ("run --output ran ./job", 127, "matcha: ./job: command not found\n"),
+        ("wrap --output ran ./job", 127, "matcha: ./job: command not found\n"),
         ("wrap --json touch ran", 1, "needs --output"),
         ("wrap --step-pattern ( touch ran", 1, "--step-pattern"),
     ],
 )
-def test_a_bad_flag_stops_it_before_the_job(jobs, arguments, status, message):
-    done = jobs.run(MATCHA, *arguments.split(), status=status)
-    assert message in done.stderr
-    assert "Traceback" not in done.stderr
-    assert not (jobs.folder / "ran").exists()
+def test_a_bad_command_line_stops_it_before_the_job(tmp_path, monkeypatch, capsys, arguments, status, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SystemExit) as exited:
+        sys.exit(main(arguments.split()))
+    assert exited.value.code == status
+    assert message in capsys.readouterr().err
+    assert not (tmp_path / "ran").exists()
 
 
-@pytest.mark.parametrize("before", ["run", "wrap --js --out run.jsonl --lab=a=b", "run --output=run.jsonl --json --"])
-def test_the_jobs_flags_may_look_like_ours_and_ours_may_be_shortened(jobs, before):
-    done = jobs.run(MATCHA, *before.split(), "echo", "--o", "x", "--otl", "--=")
-    assert done.stdout.splitlines()[0] == "--o x --otl --="
-    assert bool(jobs.records()) == ("run.jsonl" in before)
-
-
-def test_the_module_is_the_command_and_the_jobs_flags_are_its_own(jobs):
-    done = jobs.run(sys.executable, "-m", "opentelemetry_instrumentation_matcha", "run", "echo", "--json", "--", "-h")
-    assert (done.stdout.splitlines()[0], done.stderr) == ("--json -- -h", "")
+@pytest.mark.parametrize("ours", ["run", "wrap --js --out run.jsonl --lab=a=b", "run --output=run.jsonl --json --"])
+def test_the_jobs_flags_may_look_like_ours_and_ours_may_be_shortened(jobs, ours):
+    module = sys.executable, "-m", "opentelemetry_instrumentation_matcha"  # which is the same command
+    done = jobs.run(*module, *ours.split(), "echo", "--o", "x", "--otl", "--=", "--json", "--", "-h")
+    assert (done.stdout.splitlines()[0], done.stderr) == ("--o x --otl --= --json -- -h", "")
+    assert bool(jobs.records()) == ("run.jsonl" in ours)
 
 
 @both
@@ -159,78 +161,57 @@ def test_a_prompt_arrives_before_its_line_ends(jobs):
 
 
 @both
-def test_the_job_keeps_its_environment_and_descriptors(jobs, verb):
+def test_the_job_keeps_its_environment_descriptors_and_ignored_signals(jobs, verb):
     with socket.socket() as inherited:
-        command = f"env; test -S /proc/$$/fd/{inherited.fileno()}"
+        command = f"grep Sig[IB] /proc/self/status; env; test -S /proc/$$/fd/{inherited.fileno()}"
         options = {"popen": {"pass_fds": [inherited.fileno()]}, "LANG": "C", "LC_ALL": ""}
         jobs.env.pop("LC_CTYPE", None)
-        bare, wrapped = (jobs.run(*prefix, "sh", "-c", command, **options) for prefix in ([], [MATCHA, verb]))
+        bare, wrapped = (jobs.run("nohup", *prefix, "sh", "-c", command, **options) for prefix in ([], [MATCHA, verb]))
+    assert wrapped.stdout.splitlines()[:2] == bare.stdout.splitlines()[:2]
     added = {line.partition("=")[0] for line in set(wrapped.stdout.splitlines()[:-1]) ^ set(bare.stdout.splitlines())}
     assert added - {"PYTHONUNBUFFERED"} == {"_MATCHA_OWNER"}
 
 
 @both
-def test_a_job_on_a_terminal_keeps_one_and_follows_its_size(jobs, verb):
+def test_a_job_on_a_terminal_keeps_one_follows_its_size_and_gets_ctrl_c_once(jobs, verb):
     source = """
-        import os, time
-        print([os.isatty(n) for n in range(3)], tuple(os.get_terminal_size(1)), "a\\rb", flush=True)
-        while os.get_terminal_size(1).columns == 97:
-            time.sleep(0.01)
-        print(input(), tuple(os.get_terminal_size(1)))
+    import os, time
+    print([os.isatty(n) for n in range(3)], tuple(os.get_terminal_size(1)), "a\\rb", flush=True)
+    while os.get_terminal_size(1).columns == 97:
+        time.sleep(0.01)
+    print(input(), tuple(os.get_terminal_size(1)))
     """
-    terminal = Terminal(jobs, MATCHA, verb, *python(jobs, source))
+    terminal = Terminal(jobs, MATCHA, verb, *python(jobs, source + COUNTS_SIGNALS))
     assert terminal.read_until(b"\n") == b"[True, True, True] (97, 31) a\rb\r\n"
     terminal.resize(40, 120)
     os.write(terminal.master, b"typed\n")
-    assert b"typed (120, 40)\r\nmatcha_energy" in terminal.read_until(b"samples:")
-
-
-@both
-def test_ctrl_c_arrives_once(jobs, verb):
-    terminal = Terminal(jobs, MATCHA, verb, *python(jobs, COUNTS_SIGNALS))
-    terminal.read_until(b"\n")
+    assert b"typed (120, 40)\r\nready" in terminal.read_until(b"ready")
     os.write(terminal.master, b"\x03")
     terminal.read_until(b"SIGINT")
     terminal.job.send_signal(signal.SIGALRM)
-    assert terminal.read_until(b"samples:").count(b"SIGINT") == 1
+    shown = terminal.read_until(b"samples:")
+    assert shown.count(b"SIGINT") == 1
+    assert b"SIGINT\r\nmatcha_energy" in shown
 
 
 @both
-@pytest.mark.parametrize("target", ["wrapper", "group", "every process"])
-def test_each_signal_arrives_once(jobs, verb, target):
-    job = jobs.start(
-        MATCHA, verb, "--output", "run.jsonl", *python(jobs, COUNTS_SIGNALS), popen={"start_new_session": True}
-    )
+def test_each_signal_arrives_once_whoever_it_is_aimed_at(jobs, verb):
+    command = python(jobs, COUNTS_SIGNALS)
+    job = jobs.start(MATCHA, verb, "--output", "run.jsonl", *command, popen={"start_new_session": True})
     job.stdout.readline()
-    for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
-        for pid in {"wrapper": [job.pid], "group": [-job.pid], "every process": everyone_in(job)}[target]:
-            os.kill(pid, getattr(signal, name))
-        assert job.stdout.readline() == name + "\n"
+    everyone = everyone_in(job)
+    as_pkill_picks = [pid for pid in everyone if bytes(command[1]) in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    for targets in ([-job.pid], [job.pid], everyone, as_pkill_picks):  # the wrapper alone right after its group
+        for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGUSR1", "SIGUSR2"):
+            for pid in targets:
+                os.kill(pid, getattr(signal, name))
+            assert job.stdout.readline() == name + "\n"
+        job.send_signal(signal.SIGQUIT)  # passed on once the wrapper has dealt with the others
+        assert job.stdout.readline() == "SIGQUIT\n"
     job.send_signal(signal.SIGALRM)
     assert re.fullmatch(SUMMARY + "\n", job.stdout.read())
     assert job.wait() == 0
-    assert jobs.records("session_end")
-
-
-def test_a_signal_for_whatever_has_the_scripts_name_arrives_once(jobs):
-    job = jobs.start(MATCHA, "run", *(command := python(jobs, COUNTS_SIGNALS)))
-    job.stdout.readline()
-    for pid in everyone_in(job):
-        if bytes(command[1]) in Path(f"/proc/{pid}/cmdline").read_bytes():  # as pkill -f picks them
-            os.kill(pid, signal.SIGTERM)
-    job.send_signal(signal.SIGALRM)
-    assert job.stdout.read().count("SIGTERM") == 1
-
-
-def test_a_signal_for_the_wrapper_right_after_one_for_the_group_arrives_too(jobs):
-    job = jobs.start(MATCHA, "run", *python(jobs, COUNTS_SIGNALS), popen={"start_new_session": True})
-    job.stdout.readline()
-    os.killpg(job.pid, signal.SIGUSR1)
-    job.send_signal(signal.SIGUSR2)  # passed on when the wrapper has dealt with both
-    assert job.stdout.readline() + job.stdout.readline() == "SIGUSR1\nSIGUSR2\n"
-    job.send_signal(signal.SIGUSR1)
-    assert job.stdout.readline() == "SIGUSR1\n"
-    job.send_signal(signal.SIGALRM)
+    assert jobs.records("session_end")[0]["exit_code"] == 0
 
 
 def test_ctrl_c_ends_a_shells_loop(jobs):
@@ -258,12 +239,6 @@ def test_a_job_in_a_group_of_its_own_still_gets_the_groups_signals(jobs):
     jobs.finish(job)
 
 
-@both
-def test_signals_that_were_ignored_stay_ignored_and_no_others_are(jobs, verb):
-    bare, wrapped = (jobs.run("nohup", *p, "grep", "Sig[IB]", "/proc/self/status") for p in ([], [MATCHA, verb]))
-    assert wrapped.stdout.startswith(bare.stdout)
-
-
 def test_a_reader_that_leaves_ends_the_job_as_it_would_without_us(jobs):
     job = jobs.start(MATCHA, "wrap", "yes")
     job.stdout.readline()
@@ -285,9 +260,12 @@ def test_output_for_a_slow_reader_is_all_delivered(jobs):
     assert jobs.finish(job).stdout.count("y\n") == 60_000
 
 
-@both
 @pytest.mark.parametrize(
-    "trouble", ["no GPU", "no sensor", "busy port", "full disk", "no folder", "dead collector", "deaf collector"]
+    ("verb", "trouble"),
+    [
+        *(("wrap", trouble) for trouble in ("no GPU", "no sensor", "full disk", "deaf collector")),
+        *(("run", trouble) for trouble in ("no GPU", "busy port", "no folder")),
+    ],
 )
 def test_the_job_runs_and_one_warning_names_the_cause(jobs, host, verb, trouble):
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -298,7 +276,6 @@ def test_the_job_runs_and_one_warning_names_the_cause(jobs, host, verb, trouble)
             "busy port": ([f"--prometheus=127.0.0.1:{port}"], "Address already in use"),
             "full disk": (["--output=/dev/full"], "No space left on device"),
             "no folder": (["--output=/proc/nowhere/run.jsonl"], "cannot be written to /proc/nowhere"),
-            "dead collector": ([f"--otlp=http://127.0.0.1:{free_port()}"], "refused"),
             "deaf collector": ([f"--otlp=http://127.0.0.1:{port}"], "no answer"),
         }[trouble]
         host.state.count = int(trouble != "no GPU")
@@ -309,6 +286,15 @@ def test_the_job_runs_and_one_warning_names_the_cause(jobs, host, verb, trouble)
     assert cause in warning
     assert done.stdout.startswith("worked\n")
     assert ("matcha_energy" in done.stdout) == (trouble not in ("no GPU", "no sensor"))
+
+
+def test_a_dead_collector_costs_one_warning_and_is_not_billed_to_the_run(jobs):
+    job = jobs.start(MATCHA, "run", "--output=run.jsonl", f"--otlp=http://127.0.0.1:{free_port()}", "echo", "worked")
+    assert "pushing to" in job.stderr.readline()
+    assert re.search("not delivered.*refused", job.stderr.readline())
+    assert jobs.records("session_end")  # the run had ended before the first export
+    assert re.fullmatch(f"worked\n{SUMMARY}\n", job.stdout.read())
+    assert (job.wait(), job.stderr.read()) == (0, "")
 
 
 def test_a_full_disk_under_the_jobs_own_output_does_not_end_it(jobs):

@@ -10,7 +10,8 @@ import sys
 
 import pytest
 
-from support.jobs import BIN, BRIEF, INSTRUMENT, MATCHA, eventually, free_port
+from opentelemetry_instrumentation_matcha._cli import main
+from support.jobs import BRIEF, INSTRUMENT, MATCHA, eventually
 from support.nvml import NOT_READY, uuid
 
 SUFFIX = r" energy:(\d+\.\d)J/step avg_power:(\d+)W peak_power:(\d+)W"
@@ -36,13 +37,17 @@ def python(jobs, source):
     return sys.executable, jobs.script(source)
 
 
+def exporting(jobs):
+    return {"OTEL_EXPORTER_OTLP_ENDPOINT": jobs.got.endpoint}
+
+
 def watts(record):
     return record.get("total_energy_j", record.get("energy_j")) / record["duration_s"]
 
 
 def test_wrap_puts_estimates_on_lines_and_settled_figures_in_the_file_and_on_spans(jobs):
     jobs.with_gpus(300, 200)
-    done = jobs.run(MATCHA, "wrap", OUTPUT, "--label", "config=a,b", *python(jobs, LOGS_EVERY_TEN))
+    done = jobs.run(MATCHA, "wrap", OUTPUT, "--label", "config=a,b", *python(jobs, LOGS_EVERY_TEN), **exporting(jobs))
     first, *lines, validation, summary = done.stdout.splitlines()
     assert (first, validation) == ("step 0 loss: 0.0", "step 60 val_loss: 9.5")
     assert summary.startswith("matcha_energy gpus:2x Stand-in GPU total:")
@@ -111,19 +116,14 @@ def test_a_pattern_overrides_the_parser(jobs):
     ("flags", "variables", "gpus"),
     [([], {"CUDA_VISIBLE_DEVICES": "2"}, [2]), (["--gpus", "0,0"], {}, [0]), (["--gpus", "-1"], {}, [0, 1, 2])],
 )
-def test_each_of_the_jobs_gpus_counts_once(jobs, flags, variables, gpus):
-    jobs.with_gpus(100, 200, 400)
+def test_each_of_the_jobs_gpus_counts_once_and_one_without_a_counter_makes_the_run_polled(jobs, flags, variables, gpus):
+    jobs.with_gpus(100, 200, 400).gpus[1].has_counter = 0
     done = jobs.run(MATCHA, "run", "--json", *flags, "sleep", "0.5", **variables)
-    start, *_, end = map(json.loads, done.stderr.splitlines())
+    start, *_, end = records = list(map(json.loads, done.stderr.splitlines()))
+    assert {record["energy_source"] for record in records} == {"polled" if 1 in gpus else "counter"}
     assert [gpu["uuid"] for gpu in start["gpus"]] == [uuid(gpu) for gpu in gpus]
     assert watts(end) == pytest.approx(sum(100 * 2**gpu for gpu in gpus), rel=BRIEF)
     assert (end["total_steps"], end["energy_per_step_j"]) == (0, None)
-
-
-def test_one_gpu_without_a_counter_makes_the_run_polled(jobs):
-    jobs.with_gpus(300, 300).gpus[1].has_counter = 0
-    jobs.run(MATCHA, "run", OUTPUT, "sleep", "0.5")
-    assert {record["energy_source"] for record in jobs.records()} == {"polled"}
 
 
 def test_driver_trouble_harms_neither_the_job_nor_the_total(jobs):
@@ -137,14 +137,6 @@ def test_driver_trouble_harms_neither_the_job_nor_the_total(jobs):
     eventually(lambda: jobs.records("energy")[2:])
     jobs.finish(job)
     assert watts(jobs.records("session_end")[0]) == pytest.approx(300, rel=BRIEF)
-
-
-def test_a_dead_collector_is_not_billed_to_the_run(jobs):
-    jobs.with_gpus(300)
-    job = jobs.start(MATCHA, "run", OUTPUT, f"--otlp=http://127.0.0.1:{free_port()}", "true")
-    assert "pushing to" in job.stderr.readline()
-    assert "not delivered" in job.stderr.readline()
-    assert jobs.records("session_end")  # the run had ended before the first export
 
 
 def test_a_killed_run_keeps_its_steps_and_total(jobs):
@@ -171,27 +163,29 @@ def test_secrets_are_sent_and_never_stored(jobs):
 
 def test_no_exporter_is_loaded_unless_one_is_asked_for(jobs):
     jobs.with_gpus(300)
-    del jobs.env["OTEL_EXPORTER_OTLP_ENDPOINT"]
     imports = jobs.run(MATCHA, "run", "true", PYTHONPROFILEIMPORTTIME="1").stderr
     assert "opentelemetry.trace" in imports
-    assert not re.search(r"opentelemetry\.exporter|grpc|protobuf", imports)
+    assert not re.search(r"opentelemetry\.exporter|grpc|protobuf|_wrapper\.logs", imports)
 
 
 def test_the_standard_variables_choose_the_exporter_the_service_and_the_parent(jobs):
     jobs.with_gpus(300)
     variables = {"OTEL_TRACES_EXPORTER": "console", "OTEL_METRICS_EXPORTER": "none", "OTEL_SERVICE_NAME": "mine"}
-    done = jobs.run(MATCHA, "run", "true", TRACEPARENT=f"00-{'a' * 32}-{'b' * 16}-01", **variables)
+    done = jobs.run(MATCHA, "run", "true", TRACEPARENT=f"00-{'a' * 32}-{'b' * 16}-01", **variables, **exporting(jobs))
     span = json.loads(re.sub(r"matcha_energy .*", "", done.stdout))
     assert (span["name"], span["parent_id"]) == ("train.run", "0x" + "b" * 16)
     assert span["resource"]["attributes"]["service.name"] == "mine"
     assert not jobs.got.headers
 
 
-@pytest.mark.parametrize(
-    "outer", [[MATCHA, "run"], [MATCHA, "wrap"], [INSTRUMENT, MATCHA, "wrap"]], ids=["run", "wrap", "inside"]
-)
-def test_an_instrumented_job_makes_one_run_counted_once(jobs, outer):
+@pytest.mark.parametrize("how", ["run with --otlp", "wrap", "wrap, itself instrumented"])
+def test_an_instrumented_job_makes_one_run_counted_once(jobs, how):
     jobs.with_gpus(300)
+    outer, endpoint = {
+        "run with --otlp": ([MATCHA, "run", f"--otlp={jobs.got.endpoint}"], f"{jobs.got.endpoint}/overridden"),
+        "wrap": ([MATCHA, "wrap"], jobs.got.endpoint),
+        "wrap, itself instrumented": ([INSTRUMENT, MATCHA, "wrap"], jobs.got.endpoint),
+    }[how]
     jobs.run(
         *outer,
         OUTPUT,
@@ -200,6 +194,7 @@ def test_an_instrumented_job_makes_one_run_counted_once(jobs, outer):
         INSTRUMENT,
         *python(jobs, TAKES_STEPS),
         MATCHA_RUN_ID="two",
+        OTEL_EXPORTER_OTLP_ENDPOINT=endpoint,
     )
     kinds = [record["type"] for record in jobs.records()]
     assert [kinds.count(kind) for kind in ("session_start", "process_start", "step", "session_end")] == [1, 1, 8, 1]
@@ -208,13 +203,6 @@ def test_an_instrumented_job_makes_one_run_counted_once(jobs, outer):
         (jobs.run_id, "1")
     }
     assert len(jobs.got.series("hw.energy")) == len(jobs.got.series("matcha.train.step.energy")) == 1
-
-
-def test_the_otlp_flag_also_points_an_instrumented_job(jobs):
-    jobs.with_gpus(300)
-    elsewhere = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{free_port()}"}
-    jobs.run(MATCHA, "run", f"--otlp={jobs.got.endpoint}", INSTRUMENT, *python(jobs, TAKES_STEPS), **elsewhere)
-    assert len(jobs.got.spans("step")) == 8
 
 
 def test_wrappers_that_are_slurm_siblings_share_the_gpus_out(jobs):
@@ -238,7 +226,7 @@ def test_two_commands_of_one_run_both_get_a_summary_but_count_a_shared_gpu_once(
     assert ["total_energy_j" in end for end in jobs.records("session_end")] == [False, True]
 
 
-def test_a_sweep_inside_one_slurm_script_can_be_diffed(jobs):
+def test_a_sweep_inside_one_slurm_script_can_be_diffed(jobs, capsys):
     jobs.with_gpus(400, 200)
     sweep = [
         jobs.start(MATCHA, "run", f"--gpus={n}", f"--output={n}.jsonl", "sleep", "1", SLURM_JOB_ID=str(os.getpid()))
@@ -246,26 +234,24 @@ def test_a_sweep_inside_one_slurm_script_can_be_diffed(jobs):
     ]
     for job in sweep:
         jobs.finish(job)
-    runs = json.loads(jobs.run(MATCHA, "diff", "--json", "0.jsonl", "1.jsonl").stdout)["runs"]
+    assert main(["diff", "--json", *(str(jobs.folder / f"{n}.jsonl") for n in "01")]) == 0
+    runs = json.loads(capsys.readouterr().out)["runs"]
     assert [run["avg_power_w"] for run in runs] == pytest.approx([400, 200], rel=BRIEF)
 
 
-@pytest.mark.torch
 def test_ranks_that_all_log_count_each_step_once(jobs):
-    pytest.importorskip("torch")
     jobs.with_gpus(300, 300)
     source = """
-        import time
-        import torch.distributed as dist
-        dist.init_process_group("gloo")
+        import multiprocessing, os, time
+        barrier = multiprocessing.get_context("fork").Barrier(2)
+        is_parent = os.fork()
         for step in range(1, 8):
             time.sleep(0.2)
-            dist.barrier()
+            barrier.wait()
             print(f"step {step} loss: 0.5")
-        dist.destroy_process_group()
+        os.wait() if is_parent else os._exit(0)
     """
-    torchrun = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    jobs.run(MATCHA, "wrap", OUTPUT, *torchrun, jobs.script(source))
+    jobs.run(MATCHA, "wrap", OUTPUT, *python(jobs, source))
     steps = jobs.records("step")
     assert sum(step["step_gap"] for step in steps) == 6
     assert list(map(watts, steps)) == pytest.approx([600] * len(steps), rel=BRIEF)
@@ -284,6 +270,7 @@ def test_wrappers_on_two_nodes_agree_on_the_run_and_name_their_files_by_host(job
 
 def test_wrap_says_when_a_job_that_went_well_had_no_steps(jobs):
     jobs.with_gpus(300)
+    jobs.env |= {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
     own_steps = jobs.script(TAKES_STEPS.replace("print", "str"))
     commands = [
         ("wrap", "echo working"),
