@@ -22,3 +22,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def counted(count: float, noun: str) -> str:
+    """Writes a count with its noun, as in 1 step or 1,200 steps."""
+    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"

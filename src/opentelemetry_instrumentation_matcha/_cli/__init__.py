@@ -1,4 +1,7 @@
-"""The `matcha` command. Each subcommand is a module with `add_arguments(parser)` and `run(arguments)`."""
+"""The `matcha` command, which only parses arguments, calls the code that does the work, and returns a status.
+
+A subcommand is a line in `_COMMANDS` and a module of that name with `add_arguments(parser)` and `run(arguments)`.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +31,8 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    load = _import_for_good if argv is None else importlib.import_module
+    """Runs the subcommand that `argv` names, or else the process's own arguments do, and returns its exit status."""
+    load = _import_without_gc if argv is None else importlib.import_module
     argv = sys.argv[1:] if argv is None else argv
     parser = argparse.ArgumentParser(prog="matcha", description="GPU energy metering for AI training")
     parser.add_argument("--version", action="version", version=f"matcha {__version__}")
@@ -55,8 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 128 + signal.SIGINT
 
 
-def _import_for_good(name: str) -> ModuleType:
-    """Modules hold no garbage. Searching them for it, as they load and at exit, is a quarter of a brief command."""
+def _import_without_gc(name: str) -> ModuleType:
+    """Imports a module and hides it from the garbage collector, whose search is a quarter of a brief command's time."""
     gc.disable()
     try:
         return importlib.import_module(name)

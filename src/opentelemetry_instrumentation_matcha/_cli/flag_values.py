@@ -1,4 +1,4 @@
-"""Reads the values of flags that several commands have."""
+"""Parses the values of flags that several commands have."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from .._runtime.settings import parse_setting
 
 
 def parsed(name: str, raw: object, flag: str) -> Any:
+    """Parses a flag's value as that of the setting `name`, or raises a `CommandError` that names the flag."""
     try:
         return parse_setting(name, raw)
     except ValueError as error:
@@ -18,6 +19,7 @@ def parsed(name: str, raw: object, flag: str) -> Any:
 
 
 def milliseconds(text: str) -> int:
+    """Parses a whole number of milliseconds above 0, as an argparse type."""
     if not re.fullmatch(r"\s*[0-9]{1,9}\s*", text) or not int(text):
         raise argparse.ArgumentTypeError(f"expected a whole number of milliseconds above 0, got: {text!r}")
     return int(text)

@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
+from .._messages import counted as counted  # MOVED
 from .._messages import printable
 
 UNKNOWN = "—"
@@ -174,11 +175,6 @@ def column_chart(fractions: Iterable[float | None], height: int) -> list[str]:
 
 
 # Words and names
-
-
-def counted(count: float, noun: str) -> str:
-    """Writes a count with its noun, as in 1 step or 1,200 steps."""
-    return f"{count:,.0f} {noun}{'' if count == 1 else 's'}"
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:

@@ -1,1 +1,1 @@
-"""What a report says of one run."""
+"""Analyses one run in depth for `matcha report`. `model` builds the result, and `findings` judges it."""

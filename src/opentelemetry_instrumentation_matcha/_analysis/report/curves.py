@@ -1,4 +1,4 @@
-"""Long series, and how they are made short enough to draw."""
+"""Holds long series, and makes them short enough to draw."""
 
 from __future__ import annotations
 
@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 
 class Curve(NamedTuple):
+    """A series of points."""
+
     x: Sequence[float]  # rising
     y: Sequence[float]
 
     def thinned(self, points: int) -> Curve:
-        """Its ends, and the lowest and highest point of each stretch between them, so that no spike is lost."""
+        """Keeps its ends, and the lowest and highest point of each batch between them, so that no spike is lost."""
         if len(self.y) <= points:
             return self
         kept = {0, len(self.y) - 1}
@@ -24,14 +26,15 @@ class Curve(NamedTuple):
         return Curve([self.x[row] for row in rows], [self.y[row] for row in rows])
 
     def averaged(self, points: int) -> Curve:
-        stretches = list(batches(len(self.y), points))
+        """Replaces each of so many batches of its points by their mean."""
+        bounds = list(batches(len(self.y), points))
         return Curve(
-            [self.x[(start + end) // 2] for start, end in stretches],
-            [sum(y / (end - start) for y in self.y[start:end]) for start, end in stretches],
+            [self.x[(start + end) // 2] for start, end in bounds],
+            [sum(y / (end - start) for y in self.y[start:end]) for start, end in bounds],
         )
 
     def at(self, x: float) -> float:
-        """Interpolated, and level beyond its ends."""
+        """Returns its value at `x`: interpolated between its points, and level beyond its ends."""
         after = bisect.bisect_right(self.x, x)
         if after in (0, len(self.x)):
             return self.y[max(0, after - 1)]
@@ -40,7 +43,7 @@ class Curve(NamedTuple):
 
 
 def batches(length: int, most: int) -> Iterator[tuple[int, int]]:
-    """The bounds of consecutive stretches that are nearly equal, and not empty."""
+    """Yields the bounds of consecutive batches that are nearly equal, and not empty."""
     count = min(length, most)
     return itertools.pairwise(length * batch // max(1, count) for batch in range(count + 1))
 

@@ -1,4 +1,4 @@
-"""A run's GPUs and ranks, side by side."""
+"""Works out the figures of each of a run's GPUs and ranks, and how each GPU compares with the others."""
 
 from __future__ import annotations
 
@@ -15,8 +15,9 @@ from ..run_total import Interval, RunTotal
 from ..step_series import StepSeries
 from .power import GpuPower, power_by_gpu
 
-_IDLE_SHARE = 0.9
-_SILENT_SHARE, _SILENT_READINGS = 0.01, 3
+# The manual states these three rules.
+_IDLE_SHARE = 0.9  # of its readings, for a GPU to be idle throughout
+_SILENT_SHARE, _SILENT_READINGS = 0.01, 3  # a reading or two that failed is not a lost sensor
 _IDLE_POWER = 0.25  # of the busiest GPU's, where utilisation is not known
 # The others are settings, or like a power cap are how a busy GPU normally runs.
 _FAULTY_THROTTLING = frozenset({"hardware_slowdown", "software_thermal", "hardware_thermal", "power_brake"})
@@ -24,21 +25,21 @@ _FAULTY_THROTTLING = frozenset({"hardware_slowdown", "software_thermal", "hardwa
 
 @dataclass
 class Gpu:
-    """Power and utilisation are over the run's working time, which leaves out its start-up and its end."""
+    """One GPU of a run. Its power and utilisation are over the working time, without start-up and end."""
 
     key: str
     label: str
     hostname: str
     index: int
     name: str
-    power: GpuPower | None
+    power: GpuPower | None  # over time
     energy_j: float | None
     peak_power_w: float | None
     power_w: float | None
     ranks: list[int] = field(default_factory=list)
     median_power_w: float | None = None  # of the GPUs of its model that were not idle
     utilization: float | None = None
-    idle_share: float | None = None
+    idle_share: float | None = None  # of its readings of utilisation
     is_idle: bool = False  # for all or nearly all of the time
     max_temperature_c: float | None = None
     power_limit_w: float | None = None
@@ -49,11 +50,14 @@ class Gpu:
 
     @property
     def deviation(self) -> float | None:
+        """How far its power is from the median GPU's, as a fraction."""
         return self.power_w / self.median_power_w - 1 if self.power_w and self.median_power_w else None
 
 
 @dataclass(frozen=True)
 class Rank:
+    """One rank of a run, over all its attempts."""
+
     rank: int
     hostname: str
     gpu_keys: tuple[str, ...]
@@ -63,7 +67,7 @@ class Rank:
 
 
 def working_time(processes: Sequence[DetailedProcess], steps: StepSeries) -> list[Interval]:
-    """While every rank was stepping. Without steps, from the first to the last moment that a GPU was busy."""
+    """Returns when every rank was stepping or, without steps, from the first to the last busy moment of any GPU."""
     windows = []
     for stretch in steps.stretches:
         logs = [rank.steps for rank in stretch.ranks]
@@ -81,6 +85,7 @@ def working_time(processes: Sequence[DetailedProcess], steps: StepSeries) -> lis
 def gpus_of(
     processes: Sequence[DetailedProcess], ranks: Sequence[Rank], total: RunTotal, working: Sequence[Interval]
 ) -> list[Gpu]:
+    """Lists each GPU of a run once, in order of host and index."""
     powers = power_by_gpu(processes)
     states: dict[str, list[GpuState]] = collections.defaultdict(list)
     found: dict[str, Gpu] = {}
@@ -123,6 +128,7 @@ def _compare(peers: Sequence[Gpu]) -> None:
 
 
 def by_model(gpus: Iterable[Gpu]) -> list[list[Gpu]]:
+    """Groups GPUs by their model, since only those of one model can be compared."""
     models = collections.defaultdict(list)
     for gpu in gpus:
         models[gpu.name].append(gpu)
@@ -130,6 +136,7 @@ def by_model(gpus: Iterable[Gpu]) -> list[list[Gpu]]:
 
 
 def ranks_of(processes: Sequence[DetailedProcess]) -> list[Rank]:
+    """Lists each rank of a run once, in order."""
     attempts: dict[int, list[DetailedProcess]] = collections.defaultdict(list)
     for process in processes:
         if process.rank is not None:
@@ -138,6 +145,7 @@ def ranks_of(processes: Sequence[DetailedProcess]) -> list[Rank]:
 
 
 def stepping_gpus(process: DetailedProcess) -> tuple[str, ...]:
+    """Returns the keys of the GPUs on which a process's steps were measured."""
     return tuple(map(process.gpu_key, sorted(process.steps.gpu_energy_j.by_index() or process.gpus)))
 
 

@@ -1,4 +1,4 @@
-"""The kernels of a run's profiled steps, summed over those steps and the ranks."""
+"""Sums the kernels of a run's profiled steps, over those steps and the ranks."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from .gpus import stepping_gpus
 
 @dataclass(frozen=True)
 class Kernels:
+    """What the profiler saw in a run. Each rank's steps count apart."""
+
     captures: list[Capture]
     by_name: dict[str, KernelSums]  # the longest first
     # With the kernels' shares, these add up to the energy of the steps that have shares.
@@ -24,7 +26,6 @@ class Kernels:
 
     @property
     def steps(self) -> int:
-        """Each rank's count apart."""
         return sum(one.steps for one in self.captures)
 
     @property
@@ -53,36 +54,37 @@ class Kernels:
 
 
 def kernels_of(processes: Sequence[DetailedProcess], steps: StepSeries) -> Kernels | None:
+    """Sums a run's kernels, or returns None if no step was profiled."""
     if not (profiled := [process for process in processes if process.kernels.captures]):
         return None
-    sharers = _sharers(profiled, steps)
+    ranks = _ranks_per_gpu(profiled, steps)
     sums: dict[str, KernelSums] = collections.defaultdict(KernelSums)
     for process in profiled:
         for name, kernel in process.kernels.by_name.items():
             joules = kernel.apportioned_energy_j
-            sums[name].add(kernel.count, kernel.total_us, joules and joules / sharers[process])
+            sums[name].add(kernel.count, kernel.total_us, joules and joules / ranks[process])
     ordered = sorted(sums.items(), key=lambda item: (-(item[1].total_us or 0), -(item[1].apportioned_energy_j or 0)))
     # A capture of nothing at all is no evidence that the GPU was idle.
     seen = [
         (one, process) for process in profiled for one in process.kernels.captures if one.has_kernels or one.busy_us
     ]
-    has_shared_gpus = any(count > 1 for count in sharers.values())
+    has_shared_gpus = any(count > 1 for count in ranks.values())
     return Kernels(
         captures=[capture for process in profiled for capture in process.kernels.captures],
         by_name=dict(ordered),
-        idle_energy_j=known_sum(one.idle_energy_j and one.idle_energy_j / sharers[of] for one, of in seen),
-        copy_energy_j=known_sum(one.copy_energy_j and one.copy_energy_j / sharers[of] for one, of in seen),
+        idle_energy_j=known_sum(one.idle_energy_j and one.idle_energy_j / ranks[of] for one, of in seen),
+        copy_energy_j=known_sum(one.copy_energy_j and one.copy_energy_j / ranks[of] for one, of in seen),
         busy_share=None if has_shared_gpus else _busy_share(seen),
         has_shared_gpus=has_shared_gpus,
     )
 
 
-def _sharers(profiled: Sequence[DetailedProcess], steps: StepSeries) -> dict[DetailedProcess, int]:
-    """How many profiled ranks were on each one's GPUs. Every one of them has shared out all of their energy."""
+def _ranks_per_gpu(profiled: Sequence[DetailedProcess], steps: StepSeries) -> dict[DetailedProcess, int]:
+    """Counts the profiled ranks on each one's GPUs. Every one of them has apportioned all of those GPUs' energy."""
     stretch = {rank: position for position, one in enumerate(steps.stretches) for rank in one.ranks}
-    seats = {process: (stretch.get(process, process), stepping_gpus(process)) for process in profiled}
-    counts = collections.Counter(seats.values())
-    return {process: counts[seat] for process, seat in seats.items()}
+    places = {process: (stretch.get(process, process), stepping_gpus(process)) for process in profiled}
+    counts = collections.Counter(places.values())
+    return {process: counts[place] for process, place in places.items()}
 
 
 def _busy_share(seen: Sequence[tuple[Capture, DetailedProcess]]) -> float | None:

@@ -1,4 +1,4 @@
-"""All that a report says of one run. None is unknown."""
+"""Builds the result of `matcha report`: all that is known of one run."""
 
 from __future__ import annotations
 
@@ -28,13 +28,15 @@ _LOSS_SETTING = re.compile(r"loss[_/. ]?(scale|weight|coef)", re.IGNORECASE)
 
 @dataclass(frozen=True)
 class Report:
+    """All that a report says of one run. None is unknown."""
+
     name: str
     run: RunSummary
     command: list[str]
     exit_code: int | None
-    is_shared: bool
+    is_shared: bool  # other jobs used its GPUs too
     span: Interval  # in Unix seconds
-    working: list[Interval]
+    working: list[Interval]  # without its start-up and its end
     warmup_j: float
     tariff: Tariff
     cost: float | None
@@ -48,6 +50,7 @@ class Report:
 
     @property
     def powers(self) -> list[GpuPower]:
+        """The power over time of each GPU for which it is known."""
         return [gpu.power for gpu in self.gpus if gpu.power]
 
     @property
@@ -105,6 +108,7 @@ def _first_known(*tariffs: Tariff) -> Tariff:
 
 
 def _losses(processes: Sequence[DetailedProcess]) -> dict[str, Curve]:
+    """Picks one training loss and one validation loss from the logged values."""
     lengths: dict[str, int] = {}
     for process in processes:
         for name, times in process.loss_times.items():
@@ -117,7 +121,7 @@ def _losses(processes: Sequence[DetailedProcess]) -> dict[str, Curve]:
 
 
 def _loss(name: str, processes: Sequence[DetailedProcess]) -> Curve:
-    """From one rank, and one process at a time, since ranks log the same steps."""
+    """Takes a loss from one rank, and one process at a time, since ranks log the same steps."""
     loggers = [process for process in processes if name in process.loss_times]
     rank = max(loggers, key=lambda process: (len(process.loss_times[name]), -(process.rank or 0))).rank
     times, values = array("d"), array("d")

@@ -1,4 +1,4 @@
-"""Where the energy went: parts that add up to the total, and parts of those that add up to them."""
+"""Finds where the energy went: parts that add up to the total, and parts of those that add up to them."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ from ..summary import RunSummary
 from .gpus import Gpu
 
 _MOST_NAMES = 8  # in one list of parts; the smaller ones join its remainder
-_ASIDES = {EVAL_SPAN: ("evaluation", "evaluation"), CHECKPOINT_SPAN: ("checkpoint", "checkpoints")}
+# The spans that are a kind of part of their own, with that kind and the part's name.
+_OWN_KINDS = {EVAL_SPAN: ("evaluation", "evaluation"), CHECKPOINT_SPAN: ("checkpoint", "checkpoints")}
 _PHASES = {f"train.{name}": name for name in ("data", "forward", "backward", "optimizer")}
 _PHASES_LAG_S = 2.0  # how far their running totals may trail the steps
-_STAMP_ERROR_S = 0.002
-_CRUMB = 1e-6  # of the whole: what rounding leaves over
+_STAMP_ERROR_S = 0.002  # a record's time may be given only to the millisecond
+_NEGLIGIBLE = 1e-6  # of the whole: what rounding leaves over
 
 
 class Part(NamedTuple):
+    """Some of a run's energy, and what it went to."""
+
     kind: str
     name: str
     energy_j: float
@@ -37,7 +40,7 @@ class _Span(NamedTuple):
 
 
 def parts_of(run: RunSummary, processes: Sequence[DetailedProcess], gpus: Sequence[Gpu]) -> list[Part]:
-    """The split of `matcha diff`, with what is known of its rest spelt out."""
+    """Splits a run's total as `matcha diff` does, and then names what it can of each part."""
     total_j, split = run.total_energy_j, run.split
     if not total_j:
         return []
@@ -60,13 +63,13 @@ def parts_of(run: RunSummary, processes: Sequence[DetailedProcess], gpus: Sequen
         Part("steps", "steps", split.steps_j, _phases(run, split.steps_j)),
     ]
     spanned = {process.gpu_key(index) for process in processes for index in process.spans}
-    bystanders = [gpu for gpu in gpus if gpu.key not in run.steps.gpu_keys | spanned]
-    if joules := sum(_energy_after(gpu, begun) for gpu in bystanders):
+    stepless = [gpu for gpu in gpus if gpu.key not in run.steps.gpu_keys | spanned]
+    if joules := sum(_energy_after(gpu, begun) for gpu in stepless):
         late.append(Part("stepless_gpus", "GPUs without steps", joules))
     unnamed = ["start-up"] * (split.startup_j is None) + ["unmeasured steps"] * _has_unmeasured_steps(run)
     rest = f"{', '.join(unnamed)} and the rest" if unnamed else "the rest"
     parts += _filled(rest_j, late, rest) or [Part("other", rest, rest_j)]
-    return [part for part in parts if part.energy_j > total_j * _CRUMB]
+    return [part for part in parts if part.energy_j > total_j * _NEGLIGIBLE]
 
 
 def _has_unmeasured_steps(run: RunSummary) -> bool:
@@ -84,18 +87,20 @@ def _energy_after(gpu: Gpu, time: float) -> float:
 
 
 def _filled(whole_j: float, parts: Sequence[Part], remainder: str) -> list[Part]:
-    """With the remainder as a last part. Parts that exceed the whole, as a killed run's may, shrink to fit it."""
+    """Adds the remainder as a last part. Parts that exceed the whole, as a killed run's may, shrink to fit it."""
     if not (parts_j := math.fsum(part.energy_j for part in parts)):
         return []
-    if parts_j > whole_j * (1 - _CRUMB):
+    if parts_j > whole_j * (1 - _NEGLIGIBLE):
         return [part._replace(energy_j=part.energy_j * whole_j / parts_j) for part in parts]
     return [*parts, Part("other", remainder, whole_j - parts_j)]
 
 
 def _named(sums: Mapping[str, float], kind: str = "span") -> list[Part]:
-    """The largest, in the order in which they first came."""
-    kept = set(sorted(sums, key=lambda name: (name not in _ASIDES, -sums[name]))[:_MOST_NAMES])
-    return [Part(*_ASIDES.get(name, (kind, name)), joules) for name, joules in sums.items() if name in kept and joules]
+    """Makes parts of the largest sums, in the order in which they first came."""
+    kept = set(sorted(sums, key=lambda name: (name not in _OWN_KINDS, -sums[name]))[:_MOST_NAMES])
+    return [
+        Part(*_OWN_KINDS.get(name, (kind, name)), joules) for name, joules in sums.items() if name in kept and joules
+    ]
 
 
 def _sums(spans: Iterable[_Span]) -> dict[str, float]:
@@ -120,7 +125,7 @@ def _phases(run: RunSummary, steps_j: float) -> list[Part]:
                 errors_j[shown] += math.nan if error is None else own_j * error
     sums.pop(OTHER_PHASES, None)  # it joins the remainder
     errors = {
-        _ASIDES[name][1] if name in _ASIDES else name: errors_j[name] / joules
+        _OWN_KINDS[name][1] if name in _OWN_KINDS else name: errors_j[name] / joules
         for name, joules in sums.items()
         if joules and errors_j[name] >= 0
     }
@@ -129,7 +134,7 @@ def _phases(run: RunSummary, steps_j: float) -> list[Part]:
 
 
 def _covered_by_phases(process: DetailedProcess, run: RunSummary) -> float:
-    """The energy of the steps that its phases' totals hold. A job that has not ended has written a few more steps."""
+    """Returns the energy of the steps in its phases' totals. A job that has not ended has written a few more steps."""
     log, until = process.steps, process.phases.until + _STAMP_ERROR_S
     last_began = log.end - process.step_seconds[-1]
     trails = not (run.finished or process.finished) and last_began < until + _PHASES_LAG_S
@@ -138,19 +143,19 @@ def _covered_by_phases(process: DetailedProcess, run: RunSummary) -> float:
 
 
 def _outside_steps(run: RunSummary, processes: Sequence[DetailedProcess]) -> list[_Span]:
-    """Spans that share no time with a step, nor on any one GPU with each other."""
+    """Returns the spans that share no time with a step, nor on any one GPU with each other."""
     leads = [cast("DetailedProcess", stretch.ranks[0]) for stretch in run.steps.stretches]
     by_gpu: dict[str, list[_Span]] = collections.defaultdict(list)
     for process in processes:
-        steppers = [process] if process.step_ends else leads
+        stepping = [process] if process.step_ends else leads
         for index, log in process.spans.items():
-            spans = (span for span in _spans(log) if not any(_meets_a_step(span, one) for one in steppers))
+            spans = (span for span in _spans(log) if not any(_meets_a_step(span, one) for one in stepping))
             by_gpu[process.gpu_key(index)] += spans
     return [span for spans in by_gpu.values() for span in _outermost(spans)]
 
 
 def _meets_a_step(span: _Span, process: DetailedProcess) -> bool:
-    """Whether either holds the other's middle, which clocks that differ a little do not bring about."""
+    """Tells whether either contains the other's middle, which clocks that differ a little do not bring about."""
     ends, seconds = process.step_ends, process.step_seconds
     first = bisect.bisect_right(ends, span.start)
     middle = (span.start + span.end) / 2
@@ -165,12 +170,12 @@ def _spans(log: SpanLog) -> Iterator[_Span]:
 
 
 def _outermost(spans: Iterable[_Span]) -> Iterator[_Span]:
-    """Each for the share of its time that no earlier one has. One that wraps an evaluation or checkpoint gives way."""
+    """Counts each span for the time that no earlier one has. One round an evaluation or checkpoint gives way."""
     ordered = sorted(spans, key=lambda span: (span.start, -span.end))
-    asides = [(span.start + span.end) / 2 for span in ordered if span.name in _ASIDES]
+    middles = [(span.start + span.end) / 2 for span in ordered if span.name in _OWN_KINDS]
     reached = -math.inf
     for span in ordered:
-        wraps = bisect.bisect(asides, span.start) < bisect.bisect(asides, span.end) and span.name not in _ASIDES
+        wraps = bisect.bisect(middles, span.start) < bisect.bisect(middles, span.end) and span.name not in _OWN_KINDS
         if span.end > reached and not wraps:
             share = 1.0 if span.start >= reached else (span.end - reached) / (span.end - span.start)
             yield span._replace(energy_j=span.energy_j * share)

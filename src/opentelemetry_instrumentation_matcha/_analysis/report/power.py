@@ -1,4 +1,4 @@
-"""Each GPU's power over time, from the best records that a run has."""
+"""Finds each GPU's power over time, from the best records that a run has."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from .curves import Curve
 # A counter ticks ten times a second, so energy over much less than this says little of power.
 _SAMPLE_S = 0.45
 _SHORTEST_SAMPLE_S = 0.2
-_LEAST_RUNNING_TOTALS = 3
-_SHORTEST_MEAN_S = 0.01
-_STALL, _HABITUAL_STALLS = 0.05, 0.2  # of the next record's energy, and of all records
-_SHORTEST_GAP_S = 2.0  # that breaks a line
+_LEAST_RUNNING_TOTALS = 3  # with fewer, steps give a finer picture
+_SHORTEST_MEAN_S = 0.01  # a window that barely touches a sample has no mean
+# A record with under 5% of the next one's energy is a stall, and a sensor that stalls in a fifth of them is slow.
+_STALL, _SLOW_SENSOR_STALLS = 0.05, 0.2
+_SHORTEST_GAP_S = 2.0  # that breaks a line; running totals are a second apart
 
 
 class _Samples(NamedTuple):
@@ -31,7 +32,7 @@ class _Samples(NamedTuple):
 
 
 class GpuPower:
-    """One GPU's energy against Unix time. Its time may have gaps, which count for nothing."""
+    """One GPU's power against Unix time. Its time may have gaps, which count for nothing."""
 
     def __init__(self, sources: Iterable[_Samples]) -> None:
         ends, seconds, joules = array("d"), array("d"), array("d")
@@ -56,9 +57,11 @@ class GpuPower:
         return self.ends[0] - self.seconds[0], self.ends[-1]
 
     def joules_until(self, time: float) -> float:
+        """Returns the energy that the GPU had used by then."""
         return self._until(time)[0]
 
     def mean_w(self, windows: Iterable[Interval]) -> float | None:
+        """Returns the mean power over the known time in some windows, or None if there is none."""
         joules = seconds = 0.0
         for start, end in windows:
             (start_j, start_s), (end_j, end_s) = self._until(start), self._until(end)
@@ -66,7 +69,7 @@ class GpuPower:
         return joules / seconds if seconds > _SHORTEST_MEAN_S and joules > 0 else None
 
     def curve(self, origin: float, points: int) -> Curve:
-        """Watts against the seconds since `origin`, with NaN in each gap."""
+        """Returns watts against the seconds since `origin`, with NaN in each gap."""
         if len(self.ends) == 1:
             return Curve([time - origin for time in self.span], 2 * self.watts)
         rows = [int(row) for row in Curve(range(len(self.ends)), self.watts).thinned(points).x]
@@ -89,7 +92,7 @@ class GpuPower:
 
 
 def power_by_gpu(processes: Sequence[DetailedProcess]) -> dict[str, GpuPower]:
-    """By GPU key: from running totals, else from steps as in usematcha's files, else from the final total alone."""
+    """Finds each GPU's power from running totals, else from steps as in usematcha's files, else from its total."""
     powers: dict[str, GpuPower] = {}
     frequent = [process for process in processes if len(process.running_s) >= _LEAST_RUNNING_TOTALS]
     for read, writers in ((_running_totals, frequent), (_steps, processes), (_running_totals, processes)):
@@ -119,9 +122,9 @@ def _running_totals(process: DetailedProcess, wanted: set[int]) -> Iterator[tupl
 
 
 def _evened(joules: array[float], seconds: Sequence[float]) -> array[float]:
-    """A sensor that is slower than the records stands still in some, and the next holds their energy too."""
+    """Spreads the energy of a sensor that is slower than the records over those in which it stood still."""
     moves = [row for row, (before, own) in enumerate(itertools.pairwise(joules), 1) if before < _STALL * own]
-    for row in moves if len(moves) >= max(2, _HABITUAL_STALLS * len(joules)) else ():
+    for row in moves if len(moves) >= max(2, _SLOW_SENSOR_STALLS * len(joules)) else ():
         first = row - 2 if row > 1 and joules[row - 2] < _STALL * joules[row] else row - 1
         if total_s := sum(seconds[first : row + 1]):
             watts = sum(joules[first : row + 1]) / total_s

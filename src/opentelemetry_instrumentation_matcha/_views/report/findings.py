@@ -8,7 +8,8 @@ from ..._analysis.peers import IDLE_UTILIZATION
 from ..._analysis.report.findings import Drifted, Finding, LowPower, MoreOfAKind, OddPower, OutsideSteps, SlowRank
 from ..._analysis.report.gpus import Gpu
 from ..._analysis.report.model import Report
-from ..figures import clip, counted, duration, energy, listed, percent, power
+from ..._messages import counted
+from ..figures import clip, duration, energy, listed, percent, power
 
 _VERBS = {
     "sensor_lost": "stopped giving readings",

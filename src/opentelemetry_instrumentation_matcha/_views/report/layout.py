@@ -12,6 +12,7 @@ from ..._analysis.comparison import Change
 from ..._analysis.report.findings import Finding, findings_of
 from ..._analysis.report.kernels import Kernels
 from ..._analysis.report.model import Report
+from ..._messages import counted
 from .. import figures
 from ..diff import caveats
 from ..document import (
@@ -39,7 +40,7 @@ from ..document import (
     joined,
     tag,
 )
-from ..figures import AT_LEAST, UNKNOWN, clip, counted, listed
+from ..figures import AT_LEAST, UNKNOWN, clip, listed
 from .charts import MOST_TERMINAL_GPUS, Charts, notable_gpus, run_colour
 from .findings import describe
 from .parts import TOTAL_DIGITS, EnergyParts
