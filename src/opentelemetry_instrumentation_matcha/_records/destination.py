@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gzip
 import os
 import re
 import select
@@ -11,6 +12,8 @@ import stat
 from collections.abc import Callable
 from pathlib import Path
 from typing import Protocol
+
+from .._files import replace_file
 
 _PART_BYTES = 16 * 2**20
 _DESCRIPTOR = re.compile(r"/dev/(?:stdout|stderr|fd/([12]))")
@@ -99,17 +102,10 @@ class _Parts:
 
     def close(self) -> None:
         """The plain part goes only once its gzipped copy is whole, so being killed here loses nothing."""
-        import gzip
-
         part, self._number = self._part, self._number + 1
-        unfinished = part.with_name(f".{part.name}.gz")
-        try:
-            unfinished.write_bytes(gzip.compress(part.read_bytes(), compresslevel=3))
-            unfinished.replace(part.with_name(f"{part.name}.gz"))
+        with contextlib.suppress(OSError):  # it is as readable as it stands
+            replace_file(part.with_name(f"{part.name}.gz"), gzip.compress(part.read_bytes(), compresslevel=3))
             part.unlink()
-        except OSError:  # it is as readable as it stands
-            with contextlib.suppress(OSError):
-                unfinished.unlink()
 
     @property
     def _part(self) -> Path:

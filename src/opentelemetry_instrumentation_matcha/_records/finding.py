@@ -1,4 +1,4 @@
-"""Which files a path stands for."""
+"""Finds the run files that a path on the command line stands for."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ _PART = re.compile(r".+\.[0-9]+\.jsonl")
 
 
 def find_files(path: Path) -> list[Path]:
-    """A file itself, a folder's run files, or the `run.<host>.jsonl` files that a job wrote in place of `run.jsonl`."""
+    """Return the run files that a path stands for. Raises RunFileError if there are none.
+
+    That is the file itself, a folder's run files, or the `run.<host>.jsonl` that a job wrote in place of `run.jsonl`.
+    """
     try:
         if path.is_dir():
             files, problem = _in_order(_under(path)), "no run file (*.jsonl or *.jsonl.gz) in this folder"
@@ -62,5 +65,5 @@ def _is_empty(file: Path) -> bool:
 
 
 def natural_order(file: Path) -> tuple[str, Path]:
-    """A sort key that puts part 2 before part 10."""
+    """Return a sort key that puts part 2 before part 10."""
     return re.sub(r"[0-9]+", lambda number: number[0].zfill(20), str(file)), file

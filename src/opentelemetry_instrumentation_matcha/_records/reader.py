@@ -1,94 +1,165 @@
-"""The streaming reader behind every command: files in, records out. docs/diff.md lists what it accepts."""
+"""The one reader of run files, which gives each line as a typed record. docs/diff.md lists what it accepts.
+
+msgspec decodes and checks an ordinary line in one call. Any other line takes a slower way through the `json` module,
+which accepts what other tools leave when they rewrite a file, and explains what is wrong with the rest.
+"""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import itertools
 import json
+import operator
+import os
 import re
+import types
+import typing
 from collections.abc import Callable, Iterator
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from .errors import RunFileError
-from .finding import find_files
-from .lines import Lines
+import msgspec
 
-__all__ = ["RECORD_OPENING", "START_TYPES", "Record", "RunFileError", "find_files", "read_records"]
+from .._files import CutOffError, FileError, open_text
+from .errors import RunFileError as RunFileError
+from .finding import find_files as find_files  # MOVED
+from .model import RECORD_TYPES, OtherRecord, Record, RecordError, StartRecord
+from .untyped import RECORD_OPENING as RECORD_OPENING  # MOVED
+from .untyped import START_TYPES as START_TYPES  # MOVED
+from .untyped import read_records as read_records  # MOVED
 
-Record = dict[str, Any]
-START_TYPES = ("session_start", "process_start")
-RECORD_OPENING = re.compile(r'(?=\{"type": ?"\w{1,40}", ?"ts":)')
+MAX_LINE_LENGTH = 8_000_000  # bounds the memory that a file without line breaks can take
 
-_PADDING = " \t\ufeff\0"  # a crash can leave zeros where the file system had not yet written
+Warn = Callable[[str], None]
+Entry = tuple[int, Record, str]
+"""A record, with the number of its line before it and the JSON that it came from after it."""
+
+_RECORD_OPENING = re.compile(r'(?=\{"type": ?"\w{1,40}", ?"ts":)')
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]*")
-_decode = json.JSONDecoder().raw_decode
+_PADDING = " \t\n\ufeff\0"  # a crash can leave zeros where the file system had not yet written
+_DESCRIPTIONS: dict[object, str] = {
+    str: "a string",
+    float: "a number",
+    bool: "true or false",
+    datetime: "a time such as 2026-01-31T12:00:00.000Z",
+    list[str]: "a list of strings",
+}
 
 
 class _NotARecordError(Exception):
-    pass
+    """Some text is not a JSON object with a type."""
 
 
-def read_records(
-    file: Path, warn: Callable[[str], None], shortcut: Callable[[str], bool] | None = None
-) -> Iterator[tuple[int, Record]]:
-    """Each record with its line number, from 1. Only `type` is checked, and types that are not known are included.
+def read_run_file(file: Path, warn: Warn) -> Iterator[Entry]:
+    """Yield each record of a file or pipe, with its line number and its JSON. Raises RunFileError.
 
-    A line may be cut off only where a killed job leaves one: at the end, or before a later process's first record.
-    `shortcut` is offered each line first, and says whether it has dealt with it.
+    A record may be cut off only where a killed job leaves one: at the end, or before a later process's first record.
+    It is skipped with a warning.
     """
-    lines = Lines(file)
-    cut_off: list[int] = []  # the lines whose excuse is still to come
+    cut_off: list[int] = []  # the lines of such records since the last whole one
     is_empty = True
-    for number, line in enumerate(lines, 1):
-        if shortcut and not cut_off and shortcut(line):
-            continue
-        record = _plain_record(line)
-        if record and not cut_off:
-            is_empty = False
-            yield number, record
-            continue
-        for record in _salvage(file, number, line, cut_off):
-            if record is None:
-                cut_off.append(number)
-                continue
-            if cut_off and cut_off[-1] != number and record["type"] not in START_TYPES:
-                raise _broken_off(file, cut_off[0])
-            _report(file, cut_off, warn)
-            is_empty = False
-            yield number, record
-    if cut_off:
-        _report(file, cut_off, warn)
-    elif lines.gzip_is_cut_off:
-        warn(f"{file}: the gzip data is cut off; read what comes before the cut")
-    elif is_empty:
-        raise RunFileError(f"{file}: the file is empty")
-
-
-def _plain_record(line: str) -> Record | None:
-    """The fast path: a line that holds one record and nothing else."""
     try:
-        record: Record
-        record, end = _decode(line)
-        return record if end == len(line) and type(record["type"]) is str else None
-    except (ValueError, RecursionError, TypeError, KeyError):
+        for number, line in _numbered_lines(file):
+            if not cut_off and (record := _decode_ordinary(line)):
+                is_empty = False
+                yield number, record, line
+                continue
+            for entry in _irregular_line(file, number, line, cut_off, warn):
+                is_empty = False
+                yield entry
+    except CutOffError as error:
+        if not cut_off:
+            warn(f"{error}; read what comes before the cut")
+            return
+    if is_empty and not cut_off:
+        raise RunFileError(f"{file}: the file is empty")
+    _warn_of_cuts(file, cut_off, warn)
+
+
+def find_record(line: str) -> Record | None:
+    """Return the first whole record in a line, whatever surrounds it. Raises RecordError if a field is wrong.
+
+    It is for following a file that is still growing, where no line is worth stopping for.
+    """
+    if record := _decode_ordinary(line):
+        return record
+    openings = (opening.start() for opening in _RECORD_OPENING.finditer(line, 1))
+    for start in (max(0, line.find("{")), *itertools.islice(openings, 2)):
+        try:
+            fields, _ = _json.raw_decode(line, start)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(fields, dict) and isinstance(fields.get("type"), str):
+            return _typed(fields)
+    return None
+
+
+def error_at(file: Path, line: int, problem: object) -> RunFileError:
+    """Return the error for a problem in one line of a file."""
+    return RunFileError(f"{file}, line {line}: {problem}")
+
+
+def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
+    gzipped = Path(f"{file}.gz")  # a running job may have gzipped the part since it was listed
+    number = 0
+    try:
+        with open_text(gzipped if not os.path.exists(file) and os.path.exists(gzipped) else file) as text:  # noqa: PTH110
+            while line := text.readline(MAX_LINE_LENGTH + 1):
+                number += 1
+                if len(line) > MAX_LINE_LENGTH and not line.endswith("\n"):
+                    raise error_at(file, number, f"over {MAX_LINE_LENGTH:,} characters long")
+                yield number, line
+    except CutOffError:
+        raise
+    except FileError as error:
+        raise RunFileError(f"{error} after line {number}" if number else str(error)) from error
+
+
+def _decode_ordinary(line: str) -> Record | None:
+    try:
+        return _decoder.decode(line)
+    except (msgspec.DecodeError, RecursionError):
         return None
 
 
-def _salvage(file: Path, number: int, line: str, cut_off: list[int]) -> list[Record | None]:
-    """The records of an irregular line, with None for one that is cut off."""
-    # usematcha and `cat` carry on where the file ends, even in the middle of a line.
-    pieces = [line] if _plain_record(line.strip(_PADDING)) else RECORD_OPENING.split(line)
+def _irregular_line(file: Path, number: int, line: str, cut_off: list[int], warn: Warn) -> Iterator[Entry]:
+    """Yield the whole records of a line, and add it to `cut_off` for each that is not whole."""
     try:
-        return [_parse(text) for piece in pieces if (text := piece.strip(_PADDING))]
+        pieces = _split(line)
     except _NotARecordError as problem:
         if cut_off:
             raise _broken_off(file, cut_off[0]) from None
-        excerpt = line if len(line) <= 60 else f"{line[:57]}..."
-        raise RunFileError(f"{file}, line {number}: {problem}: {excerpt}") from None
+        shown = line.rstrip("\n")
+        raise error_at(file, number, f"{problem}: {shown if len(shown) <= 60 else shown[:57] + '...'}") from None
+    for text, fields in pieces:
+        if fields is None:
+            cut_off.append(number)
+            continue
+        is_start = issubclass(RECORD_TYPES.get(fields["type"], OtherRecord), StartRecord)
+        if cut_off and cut_off[-1] != number and not is_start:
+            raise _broken_off(file, cut_off[0])
+        _warn_of_cuts(file, cut_off, warn)
+        try:
+            record = _typed(fields)
+        except RecordError as error:
+            raise error_at(file, number, error) from None
+        yield number, record, text
 
 
-def _parse(text: str) -> Record | None:
+def _split(line: str) -> list[tuple[str, dict[str, Any] | None]]:
+    """Return the text and the fields of each record in a line, with None for the fields of one that is cut off."""
+    with contextlib.suppress(_NotARecordError):
+        if fields := _parse(text := line.strip(_PADDING)):
+            return [(text, fields)]
+    # usematcha and `cat` carry on where the file ends, even in the middle of a line.
+    return [(text, _parse(text)) for piece in _RECORD_OPENING.split(line) if (text := piece.strip(_PADDING))]
+
+
+def _parse(text: str) -> dict[str, Any] | None:
     try:
-        record = json.loads(text)
+        fields = _json.decode(text)
     except json.JSONDecodeError as error:
         ran_out = error.msg.startswith("Unterminated") or _UNFINISHED_TOKEN.fullmatch(text, error.pos)
         if text.startswith("{") and ran_out and not error.msg.startswith("Extra"):
@@ -98,18 +169,80 @@ def _parse(text: str) -> Record | None:
         raise _NotARecordError("nested too deeply") from None
     except ValueError:
         raise _NotARecordError("a number has too many digits") from None
-    if not isinstance(record, dict):
+    if not isinstance(fields, dict):
         raise _NotARecordError("not a JSON object")
-    if not isinstance(record.get("type"), str):
+    if not isinstance(fields.get("type"), str):
         raise _NotARecordError('not a run-file record, since it has no "type"')
-    return record
+    return fields
 
 
-def _broken_off(file: Path, number: int) -> RunFileError:
-    return RunFileError(f"{file}, line {number}: the record breaks off (a run file holds one JSON object per line)")
+def _broken_off(file: Path, line: int) -> RunFileError:
+    return error_at(file, line, "the record breaks off (a run file holds one JSON object per line)")
 
 
-def _report(file: Path, cut_off: list[int], warn: Callable[[str], None]) -> None:
-    for number in cut_off:
-        warn(f"{file}, line {number}: skipped a record that is cut off")
+def _warn_of_cuts(file: Path, cut_off: list[int], warn: Warn) -> None:
+    for line in cut_off:
+        warn(f"{file}, line {line}: skipped a record that is cut off")
     cut_off.clear()
+
+
+def _normalized(members: dict[str, Any]) -> dict[str, Any]:
+    """Undo what pandas does to a file that it writes back: null for an absent field, and 3.0 for 3."""
+    return {
+        name: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**63 else value
+        for name, value in members.items()
+        if value is not None
+    }
+
+
+def _typed(fields: dict[str, Any]) -> Record:
+    if not (kind := RECORD_TYPES.get(fields["type"])):
+        return OtherRecord()
+    try:
+        return msgspec.convert(fields, kind)
+    except msgspec.ValidationError as error:
+        raise RecordError(next(_problems("", fields, kind), error)) from None
+
+
+def _problems(name: str, value: object, kind: Any) -> Iterator[str]:
+    """Say which fields do not fit their types. msgspec's own message has neither the value nor a mapping's key."""
+    if typing.get_origin(kind) in (typing.Union, types.UnionType):
+        kind = typing.get_args(kind)[0]  # the other is None
+    if members := _members(name, value, kind):
+        for member in members:
+            yield from _problems(*member)
+        return
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        yield f'"{name[:40]}" must be {_describe(kind)}, not {_show(value)}'
+
+
+def _members(name: str, value: object, kind: Any) -> list[tuple[str, object, Any]]:
+    """Return the name, value and type of each member of an object, or of a list of objects."""
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if isinstance(value, dict) and origin is dict:
+        return [(key, item, arguments[1]) for key, item in value.items()]
+    if isinstance(value, dict) and origin is None and issubclass(kind, msgspec.Struct):
+        fields = (field for field in msgspec.structs.fields(kind) if field.required or field.name in value)
+        return [(field.name, value.get(field.name), field.type) for field in fields]
+    if isinstance(value, list) and origin is list and kind != list[str] and all(type(item) is dict for item in value):
+        return [(name, item, arguments[0]) for item in value]
+    return []
+
+
+def _describe(kind: Any) -> str:
+    origin = typing.get_origin(kind)
+    if origin is typing.Annotated:
+        return str(typing.get_args(kind)[1].description)
+    return _DESCRIPTIONS.get(kind) or ("a list of objects" if origin is list else "an object")
+
+
+def _show(value: object) -> str:
+    if isinstance(value, list | dict):
+        return "this list" if isinstance(value, list) else "an object"
+    return "missing" if value is None else json.dumps(value)[:40]
+
+
+_decoder: msgspec.json.Decoder[Record] = msgspec.json.Decoder(functools.reduce(operator.or_, RECORD_TYPES.values()))
+_json = json.JSONDecoder(object_hook=_normalized)
