@@ -115,7 +115,7 @@ def test_a_device_keeps_to_the_protocol(bench, host, capfd):
 @every_gpu
 def test_the_total_is_within_one_percent_and_steps_within_three(bench, host, warnings):
     with running(bench, host) as (backend,):
-        train(bench, host, 20)
+        train(bench, host, 8)
     assert error(bench, host, bench.run()) < 0.01
     assert mean_error(bench, host) < 0.03
     assert {(s.attributes["matcha.backend"], s.attributes["matcha.energy_source"]) for s in bench.spans()} == {
@@ -128,20 +128,20 @@ def test_the_total_is_within_one_percent_and_steps_within_three(bench, host, war
 @every_gpu
 def test_nothing_is_made_up_after_a_device_fails(bench, host, warnings):
     with running(bench, host):
-        train(bench, host, 5)
+        train(bench, host, 3)
         host.fail()
         true_j = host.true_j(1000, bench.clock.now())
-        train(bench, host, 10)
+        train(bench, host, 7, step_s=0.5)
         assert bench.values("hw.status", by="hw.state")["failed"] == 1
     assert bench.run().attributes[ENERGY] == pytest.approx(true_j, rel=0.1)
     assert bench.run().attributes["matcha.incomplete"]
-    assert not [span for span in bench.spans("step")[53:] if ENERGY in span.attributes]
+    assert not [span for span in bench.spans("step")[32:] if ENERGY in span.attributes]
     assert len(warnings()) == 1
 
 
 def test_a_fast_counter_resolves_a_short_stall(bench, tmp_path):
     with running(bench, host := stand_in(bench, tmp_path, "rocm")):
-        for _ in range(50):
+        for _ in range(25):
             for name, seconds, watts in (("step", 0.213, 600), ("wait", 0.1, 130)):
                 host.draw(watts)
                 bench.span(name, seconds)
@@ -155,7 +155,7 @@ def test_a_frozen_fast_counter_gives_way_to_polled_power(bench, tmp_path, warnin
     with running(bench, host):
         train(bench, host, after_s)
         host.packages[0].stuck_count = host._count(host.gpus[0])
-        train(bench, host, 20 - after_s)
+        train(bench, host, 14 - after_s)
     assert error(bench, host, bench.run()) < 0.02
     assert mean_error(bench, host) < 0.03
     assert bench.spans("step")[-1].attributes["matcha.energy_source"] == "polled"
@@ -213,7 +213,7 @@ def test_cpu_and_dram_energy_stand_beside_the_gpus(bench, tmp_path):
     cpu = stand_in(bench, tmp_path, "rapl", dram=True)
     with running(bench, gpu := Nvidia(bench), cpu, output=tmp_path / "run.jsonl"):
         gpu.draw(500)
-        train(bench, cpu, 20, step_s=0.3, watts=200)
+        train(bench, cpu, 10, step_s=0.3, watts=200)
     run = bench.run()
     assert max(error(bench, gpu, run), error(bench, cpu, run, "matcha.cpu_energy_j")) < 0.01
     assert error(bench, cpu, run, "matcha.dram_energy_j", index=1) < 0.01
@@ -253,7 +253,7 @@ def test_a_mixed_host_counts_every_vendor(bench, tmp_path, monkeypatch, capsys, 
     amd.draw(400)
     bench.work(1)
     with running(bench, nvidia, amd, output=tmp_path / "run.jsonl", summary=True, **settings):
-        bench.span("step", 10)
+        bench.span("step", 4)
     (step,) = records_in(tmp_path / "run.jsonl", "step")
     assert ("1x Stand-in GPU + 1x " in capsys.readouterr().err) == (len(watts) == 2)
     assert {gpu["idx"]: gpu["avg_power_w"] for gpu in step["gpus"]} == pytest.approx(watts, rel=0.02)

@@ -24,6 +24,8 @@ ONLY_AMDSMI = [pytest.param({"amdsmi": a, "sysfs": False}, id=getattr(a, "stem",
 SOURCES = [*ONLY_AMDSMI, pytest.param({"amdsmi": None}, id="sysfs"), pytest.param({}, id="both")]
 each_release = pytest.mark.parametrize("source", ONLY_AMDSMI)
 each_source = pytest.mark.parametrize("source", SOURCES)
+# For what does not depend on the release:
+each_kind_of_source = pytest.mark.parametrize("source", SOURCES[-3:])
 
 
 class Host(rocm.StandIn):
@@ -127,7 +129,7 @@ def test_an_unknown_table_leaves_polled_power(make_host):
     assert device.read_power().watts == rocm.IDLE_W
 
 
-@each_source
+@each_kind_of_source
 @pytest.mark.parametrize("ones", [ONES_32, ONES_64])
 def test_an_all_ones_counter_leaves_polled_power(make_host, source, ones):
     host = make_host(RADEON, **source)
@@ -167,7 +169,7 @@ def test_power_that_amdsmi_lacks_comes_from_hwmon(make_host):
     assert host.open()[0].read_power().watts == rocm.IDLE_W
 
 
-@each_source
+@each_kind_of_source
 def test_a_narrow_counter_is_carried_over_its_wrap(make_host, source):
     host = make_host(RADEON, **source)
     host.open()
@@ -183,7 +185,7 @@ def test_a_reset_is_not_taken_for_a_wrap(make_host):
     assert device.read_energy_j() == pytest.approx(5, abs=0.2)
 
 
-@each_source
+@each_kind_of_source
 def test_a_failed_gpu_is_tried_again_and_stops_no_other(make_host, source):
     host = make_host(MI300X, MI300X, **source)
     host.packages[0].failed = True
@@ -256,7 +258,7 @@ def test_a_job_on_a_later_partition_reads_the_whole_card(make_host):
     assert host.joules_over(10) == approx([1300])
 
 
-@each_source
+@each_kind_of_source
 def test_an_mi300a_covers_the_cpu(make_host, source):
     assert [device.identify().covers_cpu for device in make_host(MI300A, MI300X, **source).open()] == [True, False]
 

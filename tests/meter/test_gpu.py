@@ -1,20 +1,13 @@
 """On a real NVIDIA card, with a CUDA build of torch: pytest -m gpu. They change none of its settings."""
 
 import json
-import shutil
 import statistics
-import subprocess
 
 import pytest
 
+from support.nvml import has_gpu
+
 ENERGY = "matcha.energy_j"
-
-
-def has_gpu():
-    return (
-        bool(shutil.which("nvidia-smi"))
-        and b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
-    )
 
 
 pytestmark = [pytest.mark.gpu, pytest.mark.torch, pytest.mark.skipif(not has_gpu(), reason="there is no NVIDIA GPU")]

@@ -1,5 +1,6 @@
 """A known power curve, and the files through which a kernel would show it."""
 
+import os
 from bisect import bisect_right
 
 
@@ -49,3 +50,10 @@ def write(path, value):
     unfinished = path.with_name(f".{path.name}")
     unfinished.write_text(f"{value}\n")
     unfinished.replace(path)
+
+
+def update(path, count):
+    """Write a counter in place and at one length, which is much quicker than `write` and never seen empty either."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o644)
+    os.write(descriptor, b"%-20d\n" % count)
+    os.close(descriptor)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from opentelemetry_instrumentation_matcha._devices.intel import IntelBackend
 
-from .counters import Load, write
+from .counters import Load, update, write
 
 IDLE_W = 35.0
 PACKAGE_SHARE = 0.8
@@ -83,7 +83,7 @@ class StandIn:
         for index, load in enumerate(self._loads):
             joules = load.joules_at(now)
             for file, share in self._files[index].items():
-                write(file, _microjoules(joules * share, wraps=False))
+                update(file, _microjoules(joules * share, wraps=False))
             if self._source == "sysman":
                 for domain, (_, _, share) in zip(self.gpu(index).domains, _DOMAINS, strict=False):
                     domain.microjoules = _microjoules(joules * share, wraps=self.wraps)

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import shutil
 import subprocess
 import tempfile
 import time
@@ -41,6 +42,14 @@ BOARDS = {
     "counter-only": Board(has_power=0),
     "no-sensor": Board(has_power=0, has_counter=0),
 }
+
+
+def has_gpu():
+    """Whether this machine has a real NVIDIA card."""
+    return (
+        bool(shutil.which("nvidia-smi"))
+        and b"GPU 0" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+    )
 
 
 def uuid(index, mig_slice=0):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opentelemetry_instrumentation_matcha._devices.rapl import RaplBackend
 
-from .counters import Load, write
+from .counters import Load, update, write
 
 IDLE_W, DRAM_IDLE_W = 45.0, 8.0
 PACKAGE_UNIT_NJ, DRAM_UNIT_NJ = 61035, 15300  # a Xeon's, which wrap at 262 kJ and 66 kJ
@@ -65,7 +65,7 @@ class StandIn:
             if not self._failed & zone.shares.keys():
                 joules = sum(share * self._loads[index].joules_at(now) for index, share in zone.shares.items())
                 register = (self._start_counts + int(joules * 1e9 / zone.unit_nj)) & _MASK
-                write(zone.folder / "energy_uj", register * zone.unit_nj // 1000)
+                update(zone.folder / "energy_uj", register * zone.unit_nj // 1000)
 
     def fail(self, index=0):
         """Its last core goes offline, and the kernel removes the zone."""

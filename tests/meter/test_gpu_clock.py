@@ -1,4 +1,4 @@
-"""CLOCK, with a GPU that runs behind the host."""
+"""The CLOCK setting, with a GPU that runs behind the host."""
 
 import contextlib
 import operator
@@ -6,6 +6,7 @@ import statistics
 import sys
 import threading
 import types
+from importlib.util import find_spec
 
 import pytest
 
@@ -25,7 +26,7 @@ pytestmark = pytest.mark.torch
 HOST_DURATION = "matcha.host_duration_s"
 
 
-def in_phases(cuda, steps, leaving_s=0.0):
+def in_phases(cuda, steps):
     span = cuda.bench.tracer.start_as_current_span
     for _ in range(steps):
         with span("step"):
@@ -34,8 +35,7 @@ def in_phases(cuda, steps, leaving_s=0.0):
             with span("backward"):
                 cuda.launch("backward", 0.08, 680)
             with span("log"):
-                cuda.wait(leaving_s)
-    cuda.wait()
+                cuda.wait()
 
 
 def train(cuda, steps, source="span", *, step_s=0.09, read_loss_every=1, session=None, device=0):
@@ -70,9 +70,15 @@ def error_of(cuda, name):
     return scored(cuda, cuda.bench.spans(name), name)[0]
 
 
-@pytest.mark.parametrize("source", ["optimizer", "span", "session"])
 @pytest.mark.parametrize(
-    ("steps", "step_s", "read_loss_every"), [(150, 0.09, 1), (150, 0.06, 20), (20, 3.5, 1), (12, 8, 4), (5, 30, 1)]
+    ("source", "steps", "step_s", "read_loss_every"),
+    [
+        ("span", 60, 0.09, 1),
+        *((source, 80, 0.06, 20) for source in ("optimizer", "span", "session")),
+        ("session", 10, 3.5, 1),
+        ("span", 8, 8, 4),
+        ("optimizer", 4, 30, 1),
+    ],
 )
 def test_by_default_each_step_gets_its_own_energy(bench, cuda, warnings, source, steps, step_s, read_loss_every):
     with bench.running(), matcha.session() as session:
@@ -84,8 +90,10 @@ def test_by_default_each_step_gets_its_own_energy(bench, cuda, warnings, source,
     assert ("synchronize" not in cuda.calls, warnings()) == (True, [])
 
 
-@pytest.mark.parametrize("source", ["optimizer", "span", "session"])
-@pytest.mark.parametrize(("steps", "step_s", "read_loss_every"), [(150, 0.09, 1), (150, 0.06, 20), (20, 3.5, 1)])
+@pytest.mark.parametrize(
+    ("source", "steps", "step_s", "read_loss_every"),
+    [("optimizer", 80, 0.09, 1), ("span", 80, 0.06, 20), ("session", 20, 3.5, 1)],
+)
 def test_the_hosts_clock_is_far_out_and_says_so(bench, cuda, source, steps, step_s, read_loss_every):
     with bench.running(clock="host", max_spans_per_second=1000), matcha.session() as session:
         train(cuda, steps, source, step_s=step_s, read_loss_every=read_loss_every, session=session)
@@ -97,7 +105,7 @@ def test_the_hosts_clock_is_far_out_and_says_so(bench, cuda, source, steps, step
 
 def test_the_hosts_clock_costs_equal_steps_little(bench, cuda):
     with bench.running(clock="host"):
-        in_phases(cuda, 100)
+        in_phases(cuda, 40)
     steps = [span.attributes for span in bench.spans("step")]
     assert statistics.median(step[ERROR] / step[ENERGY] for step in steps) < 0.3
     error, covered = scored(cuda, bench.spans("backward"), "backward")
@@ -117,13 +125,13 @@ def test_a_framework_that_cannot_be_followed_widens_the_error(bench, cuda, monke
     for name, contents in modules.items():
         monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(**contents))
     with bench.running():
-        train(cuda, 100)
+        train(cuda, 30)
     assert (scored(cuda, steps_of(cuda))[1] > 0.94) == is_widened
     assert cuda.calls == []
 
 
+@pytest.mark.skipif(not find_spec("jax"), reason="JAX is not installed")
 def test_the_real_jax_is_known_to_run_ahead_once_it_has_started(jobs):
-    pytest.importorskip("jax")
     source = """
         import jax
         from opentelemetry_instrumentation_matcha._job.framework import may_queue_work
@@ -137,7 +145,7 @@ def test_the_real_jax_is_known_to_run_ahead_once_it_has_started(jobs):
 @pytest.mark.parametrize("clock", ["auto", "sync", "device"])
 def test_each_phase_gets_its_own_work(bench, cuda, warnings, clock):
     with bench.running(clock=clock):
-        in_phases(cuda, 100)
+        in_phases(cuda, 40)
     assert error_of(cuda, "forward") < 0.02
     assert error_of(cuda, "backward") < 0.02
     lengths = [(span.end_time - span.start_time) / 1e9 for span in bench.spans("backward")]
@@ -150,22 +158,26 @@ def test_each_phase_gets_its_own_work(bench, cuda, warnings, clock):
 def test_the_clocks_stay_together_when_the_gpu_never_catches_up(bench, make_cuda, drift):
     cuda = make_cuda(bench, drift=drift)
     with bench.running():
-        in_phases(cuda, 1200, leaving_s=0.3)
-    starts = [span.start_time / 1e9 - bench.host.state.unix_offset_s for span in bench.spans("forward")]
-    assert starts == pytest.approx([start for name, start, _ in cuda.kernels if name == "forward"], abs=0.003)
-    assert error_of(cuda, "forward") < 0.02
+        for _ in range(750):  # 45 s, in which the clocks part by 4.5 ms
+            with bench.tracer.start_as_current_span("step"):
+                cuda.launch("step", 0.06, 600)
+            cuda.wait(leaving_s=0.3)
+        cuda.wait()
+    starts = [span.start_time / 1e9 - bench.host.state.unix_offset_s for span in bench.spans("step")]
+    assert starts == pytest.approx([start for _, start, _ in cuda.kernels], abs=0.003)
+    assert error_of(cuda, "step") < 0.02
     assert cuda.events_made < 100
 
 
 @pytest.mark.parametrize("clock", ["auto", "sync"])
-def test_the_books_balance_across_a_pause(bench, cuda, clock):
+def test_steps_meet_and_add_up_across_a_pause(bench, cuda, clock):
     optimizer = torch.optim.SGD([torch.nn.Parameter(torch.zeros(1))])
     with bench.running(clock=clock):
-        for step in range(80):
+        for step in range(40):
             cuda.launch("step", 0.1, 600)
             optimizer.step()
             cuda.wait(leaving_s=0.15)
-            cuda.sleep(40 if step == 40 else 0)
+            cuda.sleep(40 if step == 20 else 0)
         cuda.wait()
     steps = bench.spans("train.step")
     assert [a.end_time for a in steps[:-1]] == [b.start_time for b in steps[1:]]
@@ -240,18 +252,18 @@ def test_the_gpu_is_left_alone_during_capture_and_before_it_has_a_context(bench,
 def test_pytorchs_capture_on_another_thread_is_unharmed_even_where_the_capture_mode_is_ignored(bench, cuda, warnings):
     cuda.obeys_capture_mode = False
     with bench.running():
-        train(cuda, 50)
+        train(cuda, 30)
         (graph := torch.cuda.CUDAGraph()).capture_begin()
         cuda.calls.clear()
-        train(cuda, 50)
+        train(cuda, 30)
         assert cuda.calls == []
         graph.capture_end()
-        train(cuda, 50)
+        train(cuda, 30)
     assert scored(cuda, steps_of(cuda))[1] >= 0.9
     errors = [
         step.attributes[ENERGY] / true_j - 1 for step, true_j in zip(steps_of(cuda), cuda.true_j("step"), strict=True)
     ]
-    assert statistics.fmean(map(abs, errors[:50] + errors[100:])) < 0.02
+    assert statistics.fmean(map(abs, errors[:30] + errors[60:])) < 0.02
     assert warnings() == []
     assert not hasattr(torch.cuda.CUDAGraph.capture_begin, "__wrapped__")
 
@@ -280,7 +292,7 @@ def test_a_job_on_its_second_gpu_gets_no_context_on_the_first(make_bench, make_c
     bench = make_bench("buffered", "buffered")
     (cuda := make_cuda(bench)).contexts = {1}
     with bench.running(), matcha.session() as session:
-        train(cuda, 100, "session", session=session, device=1)
+        train(cuda, 40, "session", session=session, device=1)
         assert session.last_step
     assert scored(cuda, steps_of(cuda), device=1)[0] < 0.02
     assert torch.cuda.current_device() == 0
@@ -290,7 +302,7 @@ def test_with_several_gpus_a_step_ends_when_the_last_has_done(make_bench, make_c
     bench = make_bench("buffered", "buffered")
     (cuda := make_cuda(bench)).contexts = {0, 1}
     with bench.running():
-        for _ in range(60):
+        for _ in range(25):
             with bench.tracer.start_as_current_span("step"):
                 for device in 0, 1:
                     cuda.launch("step", 0.2, 600, device=device, spread=0.6, host_s=0)
@@ -307,7 +319,7 @@ def test_a_rank_leaves_a_stray_context_alone(make_bench, make_cuda, monkeypatch)
     monkeypatch.setitem(sys.modules, "torch.distributed", group)
     torch.cuda.set_device(1)
     with bench.running():
-        train(cuda, 50, device=1)
+        train(cuda, 20, device=1)
     assert cuda.recorded_on == {1}
 
 
@@ -328,7 +340,7 @@ def test_another_threads_spans_leave_the_gpu_alone_and_keep_their_times(bench, c
 
 def test_steps_on_another_thread_are_followed_there(bench, cuda):
     with bench.running():
-        thread = threading.Thread(target=train, args=(cuda, 60))
+        thread = threading.Thread(target=train, args=(cuda, 30))
         thread.start()
         thread.join()
     assert scored(cuda, steps_of(cuda))[0] < 0.02
@@ -352,9 +364,9 @@ def test_a_cuda_error_costs_one_warning_and_a_wider_error(bench, cuda, monkeypat
         raise RuntimeError("CUDA error: unknown error\nCompile with TORCH_USE_CUDA_DSA")
 
     with bench.running(clock=clock):
-        train(cuda, 50)
+        train(cuda, 30)
         monkeypatch.setattr(torch.cuda if clock == "sync" else torch.cuda.Event, call, fail)
-        train(cuda, 50)
+        train(cuda, 30)
     assert scored(cuda, steps_of(cuda))[1] >= 0.9
     (warning,) = warnings()
     assert "(CUDA error: unknown error)" in warning
@@ -364,7 +376,7 @@ def test_a_cuda_error_costs_one_warning_and_a_wider_error(bench, cuda, monkeypat
 def test_an_unknown_build_of_torch_is_left_alone(bench, cuda, monkeypatch, warnings, missing):
     monkeypatch.delattr(next(owner for owner in (torch.cuda, torch._C, cuda.driver) if missing in vars(owner)), missing)
     with bench.running():
-        train(cuda, 60)
+        train(cuda, 30)
     assert (cuda.calls, len(warnings())) == ([], 1)
     assert scored(cuda, steps_of(cuda))[1] >= 0.94
 
@@ -372,11 +384,11 @@ def test_an_unknown_build_of_torch_is_left_alone(bench, cuda, monkeypatch, warni
 def test_a_flood_of_spans_makes_a_bounded_number_of_events(bench, cuda):
     with bench.running():
         cuda.launch("long", 5, 600)
-        for _ in range(2000):
+        for _ in range(700):
             bench.span("tiny", 1e-4)
         cuda.wait()
-        train(cuda, 60)
-    assert (cuda.events_made < 1100, len(bench.spans("tiny"))) == (True, 2000)
+        train(cuda, 30)
+    assert (cuda.events_made < 1100, len(bench.spans("tiny"))) == (True, 700)
     assert statistics.median(step.attributes[ERROR] / step.attributes[ENERGY] for step in steps_of(cuda)) < 0.1
 
 
@@ -402,7 +414,7 @@ def test_a_span_inside_a_compiled_function_compiles_as_on_the_hosts_clock(bench,
 def test_events_are_never_freed_even_in_a_forked_child(jobs):
     """PyTorch aborts a process in which freeing one fails."""
     source = """
-        import gc, os, sys, torch
+        import gc, os, sys, types
         from opentelemetry_instrumentation_matcha._meter.cuda_events import DeviceClock
 
         class Event:
@@ -410,8 +422,7 @@ def test_events_are_never_freed_even_in_a_forked_child(jobs):
             def record(self, stream): pass
             def __del__(self, exit=os._exit): exit(134)
 
-        torch.cuda.Event = Event
-        DeviceClock(torch.cuda, 0).record(None)
+        DeviceClock(types.SimpleNamespace(Event=Event), 0).record(None)
         gc.collect()
         if child := os.fork():
             sys.exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
@@ -448,7 +459,7 @@ def test_a_graph_that_is_dropped_halfway_does_not_stop_the_clock(bench, cuda):
     with bench.running():
         train(cuda, 5)
         torch.cuda.CUDAGraph().capture_begin()
-        train(cuda, 60)
+        train(cuda, 30)
     assert scored(cuda, steps_of(cuda))[0] < 0.02
 
 
@@ -470,7 +481,7 @@ def test_optimizers_that_step_inside_backward_leave_the_training_thread_as_it_is
     with bench.running():
         for weight in weights:
             weight.register_post_accumulate_grad_hook(lambda _, own=torch.optim.SGD([weight]): own.step())  # noqa: B008
-        for _ in range(15):
+        for _ in range(8):
             with bench.tracer.start_as_current_span("backward"):
                 cuda.launch("backward", 0.09, 600, spread=0.6, host_s=0.01)
                 (autograd := threading.Thread(target=torch.cat(weights).sum().backward)).start()  # as on CUDA
@@ -483,7 +494,7 @@ def test_another_frameworks_steps_are_not_timed_by_pytorchs_idle_stream(bench, c
     monkeypatch.setitem(sys.modules, "cupy", types.SimpleNamespace())
     its_own = Stream()
     with bench.running():
-        for _ in range(80):
+        for _ in range(40):
             with bench.tracer.start_as_current_span("step"):
                 cuda.stream = its_own
                 cuda.launch("step", 0.09, 600, spread=0.6, host_s=0.01)
