@@ -1,4 +1,4 @@
-"""Commands that install what is missing, into this environment however it was made.
+"""Spells the commands that install what is missing, into this environment however it was made.
 
 None names this project: it is not on PyPI, where the name could be a stranger's, and its clone may be gone.
 """
@@ -14,7 +14,7 @@ OURS = "opentelemetry-instrumentation-matcha"
 
 
 def pip(verb: str, *arguments: str) -> str:
-    """With this Python's path, since under pipx or `uv tool` the pip on PATH is the job's."""
+    """Give a pip command for this Python, named by its path, since under pipx the pip on PATH is the job's."""
     if find_spec("pip"):
         return shlex.join([sys.executable, "-m", "pip", verb, *arguments])
     if shutil.which("uv"):
@@ -23,7 +23,7 @@ def pip(verb: str, *arguments: str) -> str:
 
 
 def install_extra(extra: str) -> str:
-    """The command that installs an extra's packages."""
+    """Give the command that installs an extra's packages."""
     from importlib import metadata
 
     try:

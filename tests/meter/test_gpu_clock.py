@@ -12,8 +12,8 @@ import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._meter import cuda_events
-from opentelemetry_instrumentation_matcha._meter.progress import StepSource
 from opentelemetry_instrumentation_matcha._runtime import holds as _holds
+from opentelemetry_instrumentation_matcha._semconv import StepSource
 from opentelemetry_instrumentation_matcha._steps.loop import Loop
 from support.bench import ENERGY
 from support.cuda import Stream

@@ -21,6 +21,8 @@ HOST_BACKEND = "rapl"
 
 
 class _Vendor(NamedTuple):
+    """What is known of a vendor without importing its module."""
+
     may_be_present: Callable[[], bool]  # if not, the vendor's module is never imported
     why_absent: str = "no sign of such a device"
 

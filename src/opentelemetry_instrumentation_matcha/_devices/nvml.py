@@ -56,7 +56,7 @@ class NvmlBackend(Backend):
     """The host's NVIDIA GPUs."""
 
     name = "nvml"
-    visibility_variables: tuple[str, ...] = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
+    visibility_variables = ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
 
     def is_present(self) -> bool:
         return sys.platform != "darwin"  # only loading the library tells, under WSL and in containers

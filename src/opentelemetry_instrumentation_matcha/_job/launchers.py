@@ -66,7 +66,7 @@ class _Launcher:
 
 
 class _Torchrun(_Launcher):
-    """Other launchers and job scripts set torchrun's variables too, and often only some of them."""
+    """torchrun, whose variables other launchers and job scripts set too, and often only some of them."""
 
     def placement(self, environ: Mapping[str, str]) -> Placement | None:
         rank, size, local_rank, local_size = self._read_ranks(environ)
@@ -78,7 +78,7 @@ class _Torchrun(_Launcher):
 
 
 class _Slurm(_Launcher):
-    """Slurm gives the number of tasks on each host as a list, and sets its variables outside `srun` too."""
+    """Slurm, which gives the number of tasks on each host as a list, and sets its variables outside `srun` too."""
 
     def placement(self, environ: Mapping[str, str]) -> Placement | None:
         rank = _number(environ, "SLURM_PROCID")
@@ -239,13 +239,15 @@ def _rendezvous(job: str, host: str, port: str) -> str:
 
 
 class _Program(NamedTuple):
+    """The module or script that an interpreter runs."""
+
     name: str  # of a module or an installed command, and empty for a script
     path: PurePath
     arguments: list[str]
 
 
 def _program(argv: Sequence[str]) -> _Program:
-    """What an interpreter's command line runs."""
+    """Read an interpreter's command line."""
     arguments = list(argv[1:])
     while arguments and (argument := arguments.pop(0)) != "-c":
         if argument == "-m":

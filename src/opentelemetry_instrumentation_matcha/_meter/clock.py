@@ -140,6 +140,7 @@ class _Thread(threading.Thread):
         self.wake_up.acquire()
 
     def run(self) -> None:
+        """Run each task's passes as they fall due, until no task is left."""
         _running.add(self)
         while self.tasks:
             self.wake_up.acquire(timeout=max(min(task.due for task in self.tasks) - time.monotonic(), 0.0))
