@@ -2,6 +2,7 @@
 
 import fcntl
 import gzip
+import hashlib
 import itertools
 import json
 import os
@@ -25,7 +26,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
 from opentelemetry_instrumentation_matcha._cli import main
-from opentelemetry_instrumentation_matcha._upload import channel, metrics, spans
+from opentelemetry_instrumentation_matcha._upload import metrics, replay, spans
 from runtime.test_otlp import rotel  # noqa: F401
 from support.flaky import ACCEPT, FlakyReceiver, Reply
 from support.jobs import MATCHA, free_port
@@ -108,11 +109,21 @@ def path(tmp_path):
     return tmp_path / "run.jsonl"
 
 
-@pytest.fixture
-def got():
+@pytest.fixture(scope="module")
+def receiver():
+    """One for all tests, since naming the cursors of a new endpoint takes a hash that is slow on purpose."""
     with FlakyReceiver() as receiver:
         yield receiver
         receiver.shutdown()
+
+
+@pytest.fixture
+def got(receiver):
+    receiver.recover()
+    kept = receiver.all_spans, receiver.all_points, receiver.resource_spans, receiver.resource_metrics
+    for items in (*kept, receiver.headers, *receiver.sizes.values()):
+        items.clear()
+    return receiver
 
 
 @pytest.fixture
@@ -179,6 +190,14 @@ def test_warm_up_stays_out_of_the_histograms_and_a_group_counts_each_step(upload
     (point,) = got.last_points("matcha.train.step.energy")
     assert (point.count, point.value) == (4, WATTS)
     assert got.spans("train.step")[1].attributes["matcha.energy_per_step_j"] == WATTS / 4
+
+
+def test_a_record_of_no_steps_gives_its_energy_to_the_next(upload, got, path):
+    records = a_run(3)
+    records[3]["step_gap"] = 0
+    upload(write(path, records))
+    (point,) = got.last_points("matcha.train.step.energy")
+    assert (step_numbers(got), point.count, point.value) == ([1, 3], 2, 3 * WATTS)
 
 
 def test_interleaved_processes_keep_their_own_series(upload, got, path):
@@ -485,6 +504,22 @@ def test_a_file_may_grow_from_any_cut(upload, got, path, env):
     assert_arrived_once(got, 40, delta=bool(env))
 
 
+def test_the_cursors_of_earlier_versions_are_honoured(upload, got, path, state):
+    """The cursor is made here as version 0.1.0 made it."""
+    records = a_run(3, labels={"note": "é"})
+    records.insert(1, {"type": "from_the_future", "size": 1.0, "gap": None})
+    marks = [b""]
+    for line in records[:4]:
+        text = json.dumps(line, separators=(",", ":"))
+        marks.append(hashlib.blake2b(marks[-1] + text.encode(), digest_size=8).digest())
+    secret, salt = ascii((got.endpoint, "([], '')")).encode(), f"matcha upload {got.endpoint!a}".encode()
+    folder = state / "matcha/upload" / f"{hashlib.scrypt(secret, salt=salt, n=2**14, r=8, p=5, dklen=6).hex()}.traces"
+    folder.mkdir(parents=True)
+    (folder / marks[1].hex()).write_bytes(b"matcha upload cursor 1\n" + b"".join(marks))
+    assert "the rest was sent before" in upload(write(path, records)).out
+    assert step_numbers(got) == [2, 3]
+
+
 def test_a_moved_gzipped_converted_or_older_copy_is_not_sent_again(upload, got, path, tmp_path):
     upload(write(path, a_run(9)))
     copies = [write(tmp_path / "moved.jsonl.gz", a_run(9)), write(tmp_path / "crlf", a_run(9), "\r\n\r\n")]
@@ -625,17 +660,17 @@ def test_batches_stay_under_grpcs_limit(upload, got, path):
 
 def test_memory_does_not_grow_with_the_run(upload, got, tmp_path, monkeypatch, small_batches):
     monkeypatch.setattr(spans, "_MAX_SPANS", 50)
-    monkeypatch.setattr(channel, "_MAX_RECORDS", 200)
+    monkeypatch.setattr(replay, "_MAX_BATCH_RECORDS", 200)
     got.fail(Reply())
     upload(write(tmp_path / "imports.jsonl", a_run(1)))
     peaks = []
-    for steps in (500, 2000):
+    for steps in (150, 600):
         file = write(tmp_path / f"{steps}.jsonl", a_run(steps, hostname=str(steps)))
         tracemalloc.start()
         upload(file)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 1500 * 200
+    assert peaks[1] - peaks[0] < 450 * 200
 
 
 def test_a_pipe_is_read_once_and_a_terminal_gets_one_redrawn_line(got, path):

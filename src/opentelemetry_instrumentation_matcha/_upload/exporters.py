@@ -5,6 +5,7 @@ It imports nothing of OpenTelemetry, so a command that exports nothing pays noth
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 from typing import Any, Literal
@@ -55,6 +56,7 @@ def otlp_name(signal: Signal) -> str | None:
     return next(wanted, None) if endpoint(signal) else None
 
 
+@functools.cache  # finding an entry point reads the metadata of every installed package
 def load(signal: Signal, name: str) -> Any:
     """Imports the class of the exporter with this entry point."""
     from importlib.metadata import entry_points

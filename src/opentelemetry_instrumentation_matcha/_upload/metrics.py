@@ -1,4 +1,7 @@
-"""Batches of metric points: each series' first value, and its last in every interval.
+"""Turns events into metric points: each series' first value, and its last in every interval.
+
+The SDK's instruments cannot do this, since they stamp a point with the present time. So the series are kept here, and
+only their points are the SDK's.
 
 A batch ends with the latest value of every series, so it accounts for exactly the records that it was made from. That
 keeps cumulative values and deltas right wherever an upload stops, and however the file grows before the next one.
@@ -6,138 +9,195 @@ keeps cumulative values and deltas right wherever an upload stops, and however t
 
 from __future__ import annotations
 
+import abc
+import bisect
+import math
 import os
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, cast
 
-from opentelemetry.sdk.metrics.export import MetricsData, ResourceMetrics, ScopeMetrics
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
+from opentelemetry.sdk.metrics import export
+from opentelemetry.sdk.metrics.export import AggregationTemporality, HistogramDataPoint, NumberDataPoint
 
 from .. import _semconv as names
-from .._meter.values import MOST_VALUES
-from .._outputs.attributes import Attributes
-from .._outputs.device_metrics import DEVICE_METRICS
-from .._outputs.instruments import LOGGED_VALUE, STEP_METRICS
-from .._outputs.phases import MOST_PHASE_NAMES
-from .events import Event, Reading, Steps
-from .process import ProcessKey
-from .series import Distribution, Instrument, Level, Series, Total
+from .._records.model import (
+    EnergyRecord,
+    GpuReading,
+    MetricRecord,
+    PhasesRecord,
+    SessionEndRecord,
+    StartRecord,
+    StepRecord,
+)
+from .._semconv import Attributes
+from .events import Event, Process, ProcessKey, measured
 
-_S = TypeVar("_S", bound=Series)
-_INTERVAL_NS = 10 * 10**9
-_MAX_POINTS = 2000
+_INTERVAL_NS = 10 * 10**9  # as often as `matcha run` exports
+_MAX_POINTS = 2000  # keeps a batch small, since one that is partly rejected is sent again whole
+
+_S = TypeVar("_S", bound="_Series")
 
 
 @dataclass
-class _Books:
-    """One process's series, which carry on from one part of its file to the next."""
+class _ProcessState:
+    """One process's series and running totals, which carry on from one part of its file to the next."""
 
-    is_whole: bool
+    from_first_part: bool
+    series: dict[Hashable, _Series] = field(default_factory=dict)
     tokens: int = 0
-    series: dict[Hashable, Series] = field(default_factory=dict)
+    step_joules: dict[object, float] = field(default_factory=dict)  # by GPU
+    throttle_reasons: dict[object, dict[str, None]] = field(default_factory=dict)  # seen so far, by GPU
     logged_names: set[str] = field(default_factory=set)
     phase_names: set[str] = field(default_factory=set)
-    throttle_reasons: dict[object, dict[str, None]] = field(default_factory=dict)  # seen so far, by GPU
 
 
 class MetricBatch:
+    """The metric points that are to be sent together. It is a `replay.Batch`."""
+
+    noun = "metric point"
+
     def __init__(self, warn: Callable[[str], None]) -> None:
         self.length = 0
         self._warn = warn
-        self._instruments = _instruments()
-        self._books: dict[ProcessKey, _Books] = {}
-        self._points: list[tuple[Series, Any]] = []
-        self._pending: dict[Series, None] = {}  # with a value that no point holds yet
+        self._states: dict[ProcessKey, _ProcessState] = {}
+        self._points: list[tuple[_Series, Any]] = []
+        self._pending: dict[_Series, None] = {}  # with a value that no point holds yet
 
     @property
     def is_full(self) -> bool:
         return len(self._points) + len(self._pending) >= _MAX_POINTS
 
     def add(self, event: Event) -> None:
-        if event.is_first and event.process.part > 1 and not event.process.follows_its_last_part:
+        """Updates the series that an event bears on."""
+        process = event.process
+        if isinstance(event.record, StartRecord) and process.part > 1 and not process.follows_last_part:
             self._warn(
-                f"run {event.process.key[0]} lacks the part before part {event.process.part}, "
+                f"run {process.key[0]} lacks the part before part {process.part}, "
                 "so its step histograms and any deltas start there"
             )
-        self._fold(event)
+        self._update(event)
 
     def skip(self, event: Event) -> None:
-        self._fold(event)
+        """Updates the series too, since later points build on them, but keeps no point."""
+        self._update(event)
         self._points.clear()
 
-    def take(self) -> tuple[MetricsData, int]:
+    def take(self) -> tuple[export.MetricsData, int]:
+        """Empties the batch, and gives its points and their number."""
         for series in list(self._pending):
             self._emit(series)
         points, self._points, self.length = self._points, [], 0
         return _metrics_data(points), len(points)
 
-    def _fold(self, event: Event) -> None:
-        process = event.process
-        if event.is_first and not process.follows_its_last_part:
-            self._books[process.key] = _Books(is_whole=process.part == 1)
-        books = self._books[process.key]
-        if event.steps:
-            self._count_steps(books, event, event.steps)
-        if event.tokens is not None:
-            total = self._step_series(Total, books, event, names.TRAIN_TOKENS, process.start_ns)
-            self._advance(total, event)
-            books.tokens += event.tokens
-            total.rise_to(books.tokens)
-        for name, value in event.logged.items():
-            if name in books.logged_names or len(books.logged_names) < MOST_VALUES:
-                books.logged_names.add(name)
-                self._set(self._step_series(Level, books, event, name, process.start_ns), event, value)
-        for phase, joules in event.phases.items():
-            if phase in books.phase_names or len(books.phase_names) <= MOST_PHASE_NAMES:
-                books.phase_names.add(phase)
-                series = self._step_series(Total, books, event, names.PHASE_ENERGY, process.start_ns, phase)
-                self._total(books, series, event, joules)
-        for reading in event.readings:
-            self._read_device(books, event, reading)
+    # What each record means for the series
 
-    def _count_steps(self, books: _Books, event: Event, steps: Steps) -> None:
-        start_ns = event.process.start_ns if books.is_whole else steps.start_ns
-        for name, total in ((names.STEP_DURATION, steps.duration_s), (names.STEP_ENERGY, steps.energy_j)):
-            if total is not None:
-                series = self._step_series(Distribution, books, event, name, start_ns)
-                self._advance(series, event)
-                series.record(total, steps.number)
+    def _update(self, event: Event) -> None:
+        record, process = event.record, event.process
+        if isinstance(record, StartRecord) and not process.follows_last_part:
+            self._states[process.key] = _ProcessState(from_first_part=process.part == 1)
+        elif isinstance(record, StepRecord):
+            self._read_step(event, record)
+        elif isinstance(record, EnergyRecord):
+            for gpu in record.gpus:
+                self._read_gpu(event, gpu)
+        elif isinstance(record, MetricRecord) and record.name is not None and record.value is not None:
+            self._read_logged(event, {record.name: record.value})
+        elif isinstance(record, PhasesRecord):
+            self._read_phases(event, record)
+        elif isinstance(record, SessionEndRecord):
+            for attributes, joules in process.gpu_energies(record.gpus):
+                self._set_joules(self._gpu_series(_Total, event, names.HW_ENERGY, attributes), event, joules)
 
-    def _read_device(self, books: _Books, event: Event, reading: Reading) -> None:
-        for name, value in reading.values.items():
-            if name == names.HW_ENERGY:
-                self._total(books, self._device_series(Total, books, event, name, reading.device), event, value)
-            else:
-                task: Attributes = {names.HW_GPU_TASK: "general"} if name == names.GPU_UTILIZATION else {}
-                self._set(self._device_series(Level, books, event, name, reading.device | task), event, value)
-        reasons = books.throttle_reasons.setdefault(reading.device[names.HW_ID], {})
-        reasons.update(dict.fromkeys(reading.throttled or ()))
-        for reason in reasons if reading.throttled is not None else ():
-            attributes = reading.device | {names.REASON: reason}
-            series = self._device_series(Level, books, event, names.GPU_THROTTLED, attributes)
-            self._set(series, event, int(reason in (reading.throttled or ())))
+    def _read_step(self, event: Event, record: StepRecord) -> None:
+        state = self._states[event.process.key]
+        if not record.warmup and event.end_ns >= event.start_ns:
+            self._count_steps(event, names.STEP_DURATION, (event.end_ns - event.start_ns) / 1e9, record.step_count)
+            if joules := measured(record.energy_j):
+                self._count_steps(event, names.STEP_ENERGY, joules, record.step_count)
+        if record.tokens is not None:
+            state.tokens += record.tokens
+            self._move_on(self._step_series(_Total, event, names.TRAIN_TOKENS), event).rise_to(state.tokens)
+        self._read_logged(event, record.train_metrics or {})
+        if event.process.is_usematcha:  # which stores no running totals
+            for gpu, joules in event.process.gpu_energies(record.gpus):
+                total = state.step_joules[gpu[names.HW_ID]] = state.step_joules.get(gpu[names.HW_ID], 0.0) + joules
+                self._set_joules(self._gpu_series(_Total, event, names.HW_ENERGY, gpu), event, total)
 
-    def _set(self, series: Level, event: Event, value: float) -> None:
-        self._advance(series, event)
-        series.value = value
+    def _count_steps(self, event: Event, name: str, total: float, count: int) -> None:
+        histogram = self._step_series(_Histogram, event, name)
+        if count:
+            self._move_on(histogram, event)
+        histogram.record(total, count)
 
-    def _total(self, books: _Books, series: Total, event: Event, joules: float) -> None:
-        if series.instrument.is_delta and not (books.is_whole or series.has_points):
-            series.time_ns = event.time_ns
+    def _read_logged(self, event: Event, values: Mapping[str, float]) -> None:
+        admitted = self._states[event.process.key].logged_names
+        for name, value in values.items():
+            if _admit(name, admitted, names.MOST_VALUES):
+                self._move_on(self._step_series(_Level, event, names.TRAIN_METRIC_PREFIX + name), event).value = value
+
+    def _read_phases(self, event: Event, record: PhasesRecord) -> None:
+        admitted = self._states[event.process.key].phase_names
+        for phase in record.phases:
+            if _admit(name := phase.name or "", admitted, names.MOST_PHASE_NAMES + 1):  # and OTHER_PHASES
+                series = self._step_series(_Total, event, names.PHASE_ENERGY, name)
+                self._set_joules(series, event, phase.energy_j or 0.0)
+
+    def _read_gpu(self, event: Event, gpu: GpuReading) -> None:
+        attributes = event.process.gpu_attributes(gpu)
+        if joules := measured(gpu.energy_j):
+            self._set_joules(self._gpu_series(_Total, event, names.HW_ENERGY, attributes), event, joules)
+        levels: list[tuple[str, float | None, Attributes]] = [
+            (names.HW_POWER, measured(gpu.power_w), {}),
+            (names.HW_TEMPERATURE, gpu.temperature_c, {}),
+            (names.GPU_POWER_LIMIT, measured(gpu.power_limit_w), {}),
+            (names.GPU_UTILIZATION, gpu.utilization, {names.HW_GPU_TASK: "general"}),
+            (names.GPU_MEMORY_USAGE, gpu.memory_used_bytes, {}),
+        ]
+        if gpu.throttled is not None:
+            reasons = self._states[event.process.key].throttle_reasons.setdefault(attributes[names.HW_ID], {})
+            reasons.update(dict.fromkeys(gpu.throttled))
+            levels += [(names.GPU_THROTTLED, int(why in gpu.throttled), {names.REASON: why}) for why in reasons]
+        for name, value, more in levels:
+            if value is not None:
+                self._move_on(self._gpu_series(_Level, event, name, attributes | more), event).value = value
+
+    def _set_joules(self, series: _Total, event: Event, joules: float) -> None:
+        if series.is_delta and not (self._states[event.process.key].from_first_part or series.has_points):
+            series.time_ns = event.end_ns
             series.rise_to(joules)
             series.take_point()  # and drop it: an upload of the earlier parts accounts for that energy
-        elif event.is_last:
-            self._advance(series, event, keep_pending=False)
-            series.end_at(joules)
+        elif isinstance(event.record, SessionEndRecord):
+            self._move_on(series, event, keep_pending=False).end_at(joules)
         else:
-            self._advance(series, event)
-            series.rise_to(joules)
+            self._move_on(series, event).rise_to(joules)
 
-    def _advance(self, series: Series, event: Event, *, keep_pending: bool = True) -> None:
-        """Makes way for a new value, by turning the old one into a point if that is one to keep."""
-        time_ns = max(event.time_ns, series.time_ns + 1)  # back ends refuse a series that goes back in time
+    # Finding a series, and deciding which of its values become points
+
+    def _step_series(self, kind: type[_S], event: Event, name: str, phase: str | None = None) -> _S:
+        process, state = event.process, self._states[event.process.key]
+        if (key := (name, process.rank, phase)) not in state.series:
+            attributes = process.attributes | process.host_attributes
+            if phase is not None:
+                attributes[names.PHASE] = phase
+            if process.backend == "simulated" and (kind is _Histogram or phase is not None):
+                attributes[names.BACKEND] = "simulated"
+            lacks_earlier_steps = kind is _Histogram and not state.from_first_part
+            start_ns = event.start_ns if lacks_earlier_steps else process.start_ns
+            state.series[key] = kind(name, process, attributes, start_ns)
+        return cast(_S, state.series[key])
+
+    def _gpu_series(self, kind: type[_S], event: Event, name: str, attributes: Attributes) -> _S:
+        process, state = event.process, self._states[event.process.key]
+        if (key := (name, *attributes.values())) not in state.series:
+            attributes = process.run_attributes | process.host_attributes | attributes
+            state.series[key] = kind(name, process, attributes, process.start_ns)
+        return cast(_S, state.series[key])
+
+    def _move_on(self, series: _S, event: Event, *, keep_pending: bool = True) -> _S:
+        """Brings a series to an event's time. Its pending value becomes a point first, if it is one to keep."""
+        time_ns = max(event.end_ns, series.time_ns + 1)  # back ends refuse a series that goes back in time
         ends_interval = time_ns // _INTERVAL_NS > series.time_ns // _INTERVAL_NS
         if keep_pending and series in self._pending and (ends_interval or not series.has_points):
             self._emit(series)
@@ -145,62 +205,144 @@ class MetricBatch:
             self._pending[series] = None
             self.length += series.length
         series.time_ns = time_ns
+        return series
 
-    def _emit(self, series: Series) -> None:
+    def _emit(self, series: _Series) -> None:
         del self._pending[series]
         self._points.append((series, series.take_point()))
 
-    def _step_series(
-        self, kind: type[_S], books: _Books, event: Event, name: str, start_ns: int, phase: str | None = None
-    ) -> _S:
-        process = event.process
-        if (key := (name, process.rank, phase)) not in books.series:
-            attributes = process.identity() | process.host
-            if phase is not None:
-                attributes[names.PHASE] = phase
-            if process.backend == "simulated" and (kind is Distribution or phase is not None):
-                attributes[names.BACKEND] = "simulated"
-            instrument = self._instruments.get(name) or Instrument(name, "gauge", "", LOGGED_VALUE)
-            books.series[key] = kind(instrument, process, attributes, start_ns)
-        return cast(_S, books.series[key])
 
-    def _device_series(self, kind: type[_S], books: _Books, event: Event, name: str, attributes: Attributes) -> _S:
-        process = event.process
-        if (key := (name, *attributes.values())) not in books.series:
-            attributes = process.run_attributes | process.host | attributes
-            books.series[key] = kind(self._instruments[name], process, attributes, process.start_ns)
-        return cast(_S, books.series[key])
+def _admit(name: str, admitted: set[str], limit: int) -> bool:
+    """Whether a name is among the first `limit` distinct ones."""
+    if len(admitted) < limit:
+        admitted.add(name)
+    return name in admitted
 
 
-def _instruments() -> dict[str, Instrument]:
+def _is_delta(name: str) -> bool:
+    """Whether the user prefers deltas for a metric. `lowmemory` leaves out `hw.energy`, which a live job observes."""
     preference = os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "").strip().lower()
-    delta_totals, delta_steps = preference == "delta", preference in ("delta", "lowmemory")
-    instruments = [
-        *(
-            Instrument(m.name, m.kind, m.unit, m.description, delta_totals and m.kind == "counter")
-            for m in DEVICE_METRICS
-        ),
-        *(
-            Instrument(m.name, "histogram" if m.buckets else "counter", m.unit, m.description, delta_steps, m.buckets)
-            for m in STEP_METRICS
-        ),
-    ]
-    return {instrument.name: instrument for instrument in instruments}
+    wanted = preference == "delta" or (preference == "lowmemory" and name != names.HW_ENERGY)
+    return wanted and _definition(name).kind in ("counter", "histogram")
 
 
-def _metrics_data(points: list[tuple[Series, Any]]) -> MetricsData:
-    """One entry for each resource and scope: of equal ones, the exporter silently keeps only the last."""
-    grouped: dict[Resource, dict[InstrumentationScope, dict[Instrument, list[Any]]]] = {}
+def _definition(name: str) -> names.Metric:
+    return names.METRICS.get(name, names.LOGGED_VALUE)
+
+
+def _metrics_data(points: list[tuple[_Series, Any]]) -> export.MetricsData:
+    """Groups points by resource, scope and metric. Of two equal resources, the exporter silently keeps the last."""
+    grouped: dict[Any, dict[Any, dict[str, list[Any]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
     for series, point in points:
-        scopes = grouped.setdefault(series.process.resource, {})
-        scopes.setdefault(series.process.scope, {}).setdefault(series.instrument, []).append(point)
-    return MetricsData(
-        [
-            ResourceMetrics(resource, [_scope_metrics(*entry) for entry in scopes.items()], schema_url="")
-            for resource, scopes in grouped.items()
+        grouped[series.process.resource][series.process.scope][series.name].append(point)
+    resources = []
+    for resource, by_scope in grouped.items():
+        scopes = [
+            export.ScopeMetrics(scope, [_metric(*entry) for entry in by_name.items()], schema_url="")
+            for scope, by_name in by_scope.items()
         ]
-    )
+        resources.append(export.ResourceMetrics(resource, scopes, schema_url=""))
+    return export.MetricsData(resources)
 
 
-def _scope_metrics(scope: InstrumentationScope, points: dict[Instrument, list[Any]]) -> ScopeMetrics:
-    return ScopeMetrics(scope, [instrument.metric(points[instrument]) for instrument in points], schema_url="")
+def _metric(name: str, points: list[Any]) -> export.Metric:
+    kind, unit, description, _ = _definition(name)
+    temporality = AggregationTemporality.DELTA if _is_delta(name) else AggregationTemporality.CUMULATIVE
+    if kind == "gauge":
+        return export.Metric(name, description, unit, export.Gauge(points))
+    if kind == "histogram":
+        return export.Metric(name, description, unit, export.Histogram(points, temporality))
+    return export.Metric(name, description, unit, export.Sum(points, temporality, is_monotonic=kind == "counter"))
+
+
+class _Series(abc.ABC):
+    """The state of one time series between two of its points."""
+
+    def __init__(self, name: str, process: Process, attributes: Attributes, start_ns: int) -> None:
+        self.name = name
+        self.process = process
+        self.attributes = attributes
+        self.definition = _definition(name)
+        self.is_delta = _is_delta(name)
+        self.length = len(ascii((name, self.definition, attributes))) + process.resource_length
+        self.start_ns = self.time_ns = start_ns
+        self.has_points = False
+
+    def take_point(self) -> NumberDataPoint | HistogramDataPoint:
+        """Makes a point of the present value. A delta starts again from there."""
+        point = self._point()
+        self.has_points = True
+        if self.is_delta:
+            self.start_ns = self.time_ns
+        return point
+
+    @abc.abstractmethod
+    def _point(self) -> NumberDataPoint | HistogramDataPoint: ...
+
+
+class _Level(_Series):
+    """A gauge or an up-down counter."""
+
+    value: float = 0
+
+    def _point(self) -> NumberDataPoint:
+        start_ns = 0 if self.definition.kind == "gauge" else self.start_ns  # 0 is OTLP's "none"
+        return NumberDataPoint(self.attributes, start_ns, self.time_ns, self.value)
+
+
+class _Total(_Series):
+    """A counter, which never falls."""
+
+    _value = _taken = 0.0
+
+    def rise_to(self, value: float) -> None:
+        """Takes a running total."""
+        self._value = max(self._value, value)
+
+    def end_at(self, value: float) -> None:
+        """Takes the final total, which may be below the last estimate, though no point is below an earlier one."""
+        self._value = max(self._taken, value)
+
+    def _point(self) -> NumberDataPoint:
+        before, self._taken = self._taken if self.is_delta else 0.0, self._value
+        return NumberDataPoint(self.attributes, self.start_ns, self.time_ns, self._value - before)
+
+
+class _Histogram(_Series):
+    """A histogram of steps."""
+
+    def __init__(self, name: str, process: Process, attributes: Attributes, start_ns: int) -> None:
+        super().__init__(name, process, attributes, start_ns)
+        self._carried = 0.0
+        self._reset()
+
+    def _reset(self) -> None:
+        self._counts = [0] * (len(self.definition.buckets) + 1)
+        self._sum, self._min, self._max = 0.0, math.inf, -math.inf
+
+    def record(self, total: float, count: int) -> None:
+        """Takes some steps that were measured together, each at their mean. A record of no steps joins the next."""
+        total += self._carried
+        self._carried = 0.0 if count else total
+        if not count:
+            return
+        mean = total / count
+        self._counts[bisect.bisect_left(self.definition.buckets, mean)] += count
+        self._sum += total
+        self._min, self._max = min(self._min, mean), max(self._max, mean)
+
+    def _point(self) -> HistogramDataPoint:
+        point = HistogramDataPoint(
+            self.attributes,
+            self.start_ns,
+            self.time_ns,
+            count=sum(self._counts),
+            sum=self._sum,
+            bucket_counts=tuple(self._counts),
+            explicit_bounds=self.definition.buckets,
+            min=self._min,
+            max=self._max,
+        )
+        if self.is_delta:
+            self._reset()
+        return point
