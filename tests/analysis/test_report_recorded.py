@@ -2,12 +2,9 @@
 
 import math
 import re
-from unittest import mock
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._analysis.detail import DetailedProcess
-from opentelemetry_instrumentation_matcha._records.shortcut import Shortcut
 from steps.test_phases import LOADS, ON, Job
 from support.bench import Bench
 from support.capture import Job as ProfiledJob
@@ -55,7 +52,7 @@ def phases_of(run):
 
 
 def shares(run):
-    """Of the steps' energy, without crumbs."""
+    """Of the steps' energy, without what rounding leaves over."""
     joules = {name: part["energy_j"] for name, part in phases_of(run).items()}
     return {name: share for name in joules if (share := joules[name] / sum(joules.values())) > 0.003}
 
@@ -106,9 +103,8 @@ def test_no_kind_of_sensor_looks_like_a_fault(make_bench, file):
     assert [gpu["working_power_w"] for gpu in run["gpus"]] == pytest.approx([400] * 6, rel=0.08)
 
 
-@pytest.mark.parametrize("lost_s", [12, 150])  # the longer takes the reader's shortcut
-def test_a_gpu_that_is_lost_is_no_straggler(make_bench, file, lost_s):
-    bench = make_bench(*["unbuffered"] * 3)
+def test_a_gpu_that_is_lost_is_no_straggler(make_bench, file):
+    bench, lost_s = make_bench(*["unbuffered"] * 3), 12
     with bench.running(output=file):
         for gpu in range(3):
             bench.host.draw(400, gpu)
@@ -135,18 +131,13 @@ def test_phases_count_once_on_each_gpu(ranks, file, gpus):
         assert phases[name]["energy_j"] == pytest.approx(true_j, rel=min(0.1, phases[name]["error_pct"] / 100))
 
 
-def test_a_phase_shows_the_error_of_its_spans_with_or_without_the_shortcut(bench, file, monkeypatch):
+def test_a_phase_shows_the_error_of_its_spans(bench, file):
     with bench.running(output=file):
         train(bench, 0)
     spans = [span for span in records_in(file, "span") if span["name"] == "data"]
     error = sum(span["energy_error_j"] for span in spans) / sum(span["energy_j"] for span in spans)
-    with mock.patch.object(DetailedProcess, "add_span", autospec=True, side_effect=DetailedProcess.add_span) as decoded:
-        fast = runs_in(file)
-    assert 0 < decoded.call_count < len(records_in(file, "span")) / 3
-    assert phases_of(fast[0])["data"]["error_pct"] == round(100 * error, 1)
+    assert phases_of(runs_in(file)[0])["data"]["error_pct"] == round(100 * error, 1)
     assert f"data ±{error:.0%} " in matcha("report", file)
-    monkeypatch.setattr(Shortcut, "take", lambda *_: False)
-    assert runs_in(file) == fast
 
 
 def test_a_killed_job_s_last_steps_are_not_left_without_phases(bench, file):

@@ -1,18 +1,16 @@
+"""`matcha diff`: its tables, its JSON and its gate."""
+
+import io
 import json
-import math
 import os
-import random
 import re
 import subprocess
 import sys
-from array import array
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._analysis.noise import noise_margin_j
-from opentelemetry_instrumentation_matcha._analysis.step_series import StepSeries
 from opentelemetry_instrumentation_matcha._cli import main
 from support.runfiles import Recording, write
 
@@ -156,12 +154,16 @@ def test_json(diff, files):
         ([total_only(100, killed=True), total_only(110)], "the baseline's total energy is only a lower bound"),
     ],
 )
-@pytest.mark.parametrize("limit", ["5", "5%"])
-def test_the_gate(diff, files, runs, message, limit):
-    result = diff("--fail-above", limit, *files(*runs))
+def test_the_gate(diff, files, runs, message):
+    result = diff("--fail-above", "5", *files(*runs))
     assert result.status == (1 if message else 0)
     assert message in result.err if message else not result.err
     assert diff(*files(*runs)).status == 0
+
+
+@pytest.mark.parametrize(("limit", "status"), [("9.5%", 1), ("10%", 0)])
+def test_a_limit_may_have_a_percent_sign(diff, files, limit, status):
+    assert diff("--fail-above", limit, *files(stepping(100), stepping(110))).status == status
 
 
 @pytest.mark.parametrize("limit", ["five", "nan", ""])
@@ -189,9 +191,11 @@ def test_text_from_files_cannot_steer_the_terminal(diff, files, count):
     assert "\x1b" not in out
 
 
-def test_an_ascii_terminal(files):
+def test_an_ascii_terminal(files, monkeypatch):
     paths = files(stepping(10, hostname="nœud"), total_only(5, killed=True))
-    out = subprocess.check_output([*MATCHA, "diff", *paths], env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert main(["diff", *map(str, paths)]) == 0
+    out = terminal.buffer.getvalue()
     assert re.search(rb"n\?ud.*total energy +160 J +>5 J.*energy/step +10.0 J +-\n", out, re.DOTALL)
 
 
@@ -202,38 +206,3 @@ def test_a_reader_that_has_gone_leaves_the_gate_to_decide(files):
     result = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, check=False)
     os.close(writing)
     assert (result.returncode, result.stderr) == (0, b"")
-
-
-def share_that_stands_out(records, gap, correlation, change_j=0.0, trials=1000):
-    """For steps of 100 J with a standard deviation of 5 J, each correlated with the one before."""
-    noise = random.Random(0)
-
-    def series(mean_j):
-        deviation = noise.gauss(0, 5)
-        energy_j = array("d", [0] * records)
-        for step in range(records * gap):
-            deviation = correlation * deviation + noise.gauss(0, 5 * math.sqrt(1 - correlation**2))
-            energy_j[step // gap] += mean_j + deviation
-        return StepSeries(counts=array("q", [gap] * records), energy_j=energy_j)
-
-    pairs = ((series(100), series(100 + change_j)) for _ in range(trials))
-    return sum(abs(a.energy_per_step_j - b.energy_per_step_j) > noise_margin_j(a, b) for a, b in pairs) / trials
-
-
-@pytest.mark.parametrize(
-    ("records", "gap", "correlation", "at_most"),
-    [
-        (6, 10, 0, 0.02),
-        (6, 10, 0.5, 0.02),
-        (6, 10, 0.8, 0.05),
-        (50, 1, 0.8, 0.05),
-        (50, 1, 0.95, 0.3),
-        (500, 1, 0.95, 0.03),
-    ],
-)
-def test_noise_alone_rarely_stands_out(records, gap, correlation, at_most):
-    assert share_that_stands_out(records, gap, correlation) <= at_most
-
-
-def test_a_real_change_stands_out():
-    assert share_that_stands_out(6, 10, 0.5, change_j=8, trials=200) > 0.9

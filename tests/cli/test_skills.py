@@ -7,6 +7,7 @@ import re
 import shlex
 import sys
 import types
+from pathlib import Path
 
 import pytest
 
@@ -148,16 +149,28 @@ def test_no_block_escapes_these_tests():
     assert re.findall(r"(?<!`)`matcha [^`]*`", SKILL) == []
 
 
-def run_in_shell(jobs, command):
-    paths = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT / "tests")}
-    return jobs.run("sh", "-c", command, **paths).stdout
+@pytest.fixture
+def run_command(jobs, monkeypatch, capsys):
+    """Runs a line of the skill, and returns its output. Those that only read files need no process of their own."""
+    monkeypatch.chdir(jobs.folder)
+
+    def run(command):
+        program, subcommand, *words = shlex.split(command)
+        if program == "matcha" and subcommand in ("diff", "report", "kernels"):
+            expanded = [str(path) for word in words for path in (Path().glob(word) if "*" in word else [word])]
+            assert main([subcommand, *expanded]) == 0
+            return capsys.readouterr().out
+        paths = {"PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": str(ROOT / "tests")}
+        return jobs.run("sh", "-c", command, **paths).stdout
+
+    return run
 
 
 @pytest.mark.torch
-def test_the_commands_that_look_inside_a_step_find_its_phases_and_kernels(jobs):
+def test_the_commands_that_look_inside_a_step_find_its_phases_and_kernels(jobs, run_command):
     jobs.with_gpus(400)
     (jobs.folder / "train.py").write_text(TORCH_JOB)
-    _, report, summary = [run_in_shell(jobs, command) for command in INSIDE]
+    _, report, summary = [run_command(command) for command in INSIDE]
     (run,) = json.loads(report)["runs"]
     (steps,) = [part for part in run["parts"] if part["kind"] == "steps"]
     phases = {part["name"]: part["energy_j"] for part in steps["parts"] if part["kind"] == "phase"}
@@ -168,13 +181,13 @@ def test_the_commands_that_look_inside_a_step_find_its_phases_and_kernels(jobs):
     assert re.search(r"Apportioned J.*Kernel\n.* gemm\n", summary)
 
 
-def test_every_other_command_runs_and_gives_the_fields_that_the_skill_names(jobs):
+def test_every_other_command_runs_and_gives_the_fields_that_the_skill_names(jobs, run_command):
     host, fields = jobs.with_gpus(400), set()
     (jobs.folder / "train.py").write_text(LOGGING_JOB)
     for command in (command for command in COMMANDS if command not in INSIDE):
         words = shlex.split(command)
         host.draw(WATTS.get(words[words.index("--output") + 1], 400) if "--output" in words else 400)
-        output = run_in_shell(jobs, command)
+        output = run_command(command)
         if "--json" in words:
             fields |= set(re.findall(r'"(\w+)":', output))
         if words[:3] == ["matcha", "diff", "--json"]:

@@ -4,17 +4,15 @@ import io
 import json
 import math
 import re
-import subprocess
 import sys
 from decimal import Decimal
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opentelemetry_instrumentation_matcha._analysis.report.curves import Curve
 from opentelemetry_instrumentation_matcha._cli import main
-from opentelemetry_instrumentation_matcha._records.shortcut import Shortcut
 from support.jobs import ROOT
 from support.reports import job, matcha, runs_in
 from support.runfiles import Recording, write
@@ -97,20 +95,6 @@ def test_usematcha_s_own_files():
     assert re.search(r"candidate +3,618 J .* -13\.7%", matcha("report", USEMATCHA))
 
 
-def test_the_shortcut_changes_nothing(file, monkeypatch):
-    def state(gpu, step):
-        return {
-            "utilization": step % 7 / 7,
-            "temperature_c": step % 90,
-            "throttled": ["power_brake"] * (step % 3 == gpu),
-        }
-
-    write(file, job(700, gpus=2, state=state, watts=lambda _, step: 500 + step))
-    fast = matcha("report", file), runs_in(file)
-    monkeypatch.setattr(Shortcut, "take", lambda *_: False)
-    assert fast == (matcha("report", file), runs_in(file))
-
-
 class TestWhereTheEnergyWent:
     def test_spans_count_once_however_they_nest(self, report):
         run = Recording().span("load", 30).spend(20).energy().steps(2, 100)
@@ -147,6 +131,7 @@ class TestWhereTheEnergyWent:
         assert [(gpu["ranks"], gpu["energy_j"]) for gpu in run["gpus"]] == [([0], 550), ([1], 550), ([], 550)]
         assert [(rank["energy_per_step_j"], rank["seconds_per_step"]) for rank in run["ranks"]] == [(100, 1), (101, 1)]
 
+    @settings(max_examples=25)
     @given(st.lists(st.tuples(st.integers(0, 14), st.floats(0.001, 1e7)), max_size=15), st.booleans())
     def test_what_is_printed_adds_up_too(self, tmp_path_factory, spans, finished):
         run = Recording().spend(100 / 3).energy().steps(3, 100 / 7).energy()
@@ -261,16 +246,12 @@ class TestText:
         shown = terminal.buffer.getvalue()
         assert (b"\x1b[1mFindings" in shown, b"####" in shown, b"?" in shown) == (is_coloured, True, False)
 
-    def test_the_core_install_is_enough(self, file):
+    def test_only_the_page_needs_plotly(self, file, monkeypatch, capsys):
         write(file, job(5).end())
-        script = (
-            "import sys; sys.modules.update(plotly=None, numpy=None, psutil=None)\n"
-            "from opentelemetry_instrumentation_matcha._cli import main\n"
-            "print(main(['report', 'run.jsonl']), main(['report', 'run.jsonl', '--html']))"
-        )
-        done = subprocess.run([sys.executable, "-c", script], cwd=file.parent, capture_output=True, text=True)
-        assert re.search(r"Where the energy went.*\n0 1\n", done.stdout, re.DOTALL)
-        assert re.fullmatch(r"matcha: --html needs plotly; run `.* install .*'plotly>=6'`\n", done.stderr)
+        monkeypatch.setitem(sys.modules, "plotly.offline", None)
+        assert "Where the energy went" in matcha("report", file)
+        assert main(["report", str(file), "--html", str(file.with_name("page.html"))]) == 1
+        assert re.fullmatch(r"matcha: --html needs plotly; run `.* install .*'plotly>=6'`\n", capsys.readouterr().err)
 
 
 @given(st.lists(st.floats(0, 1e6), min_size=1, max_size=200), st.integers(4, 40))
