@@ -101,7 +101,7 @@ SPANS = st.lists(
 @given(SPANS, st.lists(st.floats(1e-9, 5000), min_size=1, max_size=9), st.sampled_from([0.02, 0.1]), st.booleans())
 def test_any_spans_and_readings_give_positive_energy_and_a_finite_error(spans, watts, spacing_s, are_polled):
     timeline, attribution, schedule, start, waiting = Timeline(0.1), Attribution(), Schedule(), 0.0, []
-    attribution.join(schedule, {})
+    attribution.join(schedule, {}, "any")
     attribution.readings.are_polled = are_polled
     for name, thread, gap_s, seconds in spans:
         start += gap_s
@@ -115,7 +115,7 @@ def test_any_spans_and_readings_give_positive_energy_and_a_finite_error(spans, w
             end, start, name, thread = waiting.pop()
             schedule.note(Activity(name, thread, is_step=name == "a"), start, end)
         schedule.advance(now)
-        settle(timeline, timeline.take_due(now, attribution.hindsight_s(now)), attribution)
+        settle(timeline, timeline.take_due(now, attribution.wait_s(now)), attribution)
     settle(timeline, timeline.take_all(now), attribution)
     segments = schedule.segments(-math.inf, math.inf)
     assert [s.end for s in segments[:-1]] == [s.start for s in segments[1:]]

@@ -15,6 +15,9 @@ from typing import NamedTuple
 GAP_S = 2.5
 """Readings further apart than this leave a gap. It is above the 2 s between counter reads, which may be all we have."""
 
+HISTORY_S = 30.0
+"""How much of the past is kept: enough for the longest fit, and for the wait before it."""
+
 _LEAD_IN_S = 0.25  # how far back a reading with no predecessor is taken to hold: the slowest poll
 _MOST_PERIODS = 256  # bounds memory; half a minute of history holds far fewer
 

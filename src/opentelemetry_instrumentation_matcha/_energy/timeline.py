@@ -17,17 +17,15 @@ import math
 from collections import deque
 from typing import NamedTuple
 
-from .attribution import Redrawn as Profile
-from .calibration import Calibration, CounterRead, Fault
-from .curve import GAP_S, Curve, Energy, Periods, ReadingCurve
-from .errors import Errors
+from .calibration import MOST_GAIN, Calibration, CounterRead, Fault
+from .curve import GAP_S, Curve, Energy, Periods, Piece, ReadingCurve
+from .uncertainty import Basis, Uncertainty
 
 COUNTER_WAIT_S = 4.4
 """How long readings wait for the counter: two reads 2 s apart, as the second confirms the first, and a margin."""
 
 # A difference from the counter that staleness could explain is made up this slowly, so as not to put noise on steps.
 _STEERING_S = 20.0
-_MOST_CORRECTION = 5.0  # a sensor that looks part of the time can miss nearly all of a periodic load
 _INSTANT_S = 1e-6  # so that a reading which starts where the last one ended still counts as later
 _SHORTEST_STRETCH_S = 1.0  # when the counter does not set their length, since each costs a fit
 _MOST_WAITING_READS = 64  # bounds memory while no power readings come
@@ -50,6 +48,18 @@ class Stretch(NamedTuple):
     checkpoint: _Checkpoint | None  # the counter read that ends it
 
 
+class Profile(NamedTuple):
+    """The power over a stretch, in the scale of the readings."""
+
+    pieces: list[Piece]
+    basis: Basis
+    correction: float = 1.0  # by which a model's power was scaled to keep the readings' total
+
+    @property
+    def joules(self) -> float:
+        return sum(watts * (b - a) for a, b, watts in self.pieces)
+
+
 class Timeline:
     """The readings and the settled curve of one device. Every method is quick.
 
@@ -64,7 +74,7 @@ class Timeline:
         """Whether the power sensor looks only now and then, so that it is likelier to be wrong than the counter."""
         self._counter_age_s = counter_age_s
         self._calibration = Calibration()
-        self._errors = Errors(counter_age_s)
+        self._uncertainty = Uncertainty(counter_age_s)
         self._readings: ReadingCurve | None = None
         self._settled = Curve(-math.inf)
         self._unknown = Periods()  # gaps in the readings
@@ -132,10 +142,10 @@ class Timeline:
         for a, b in self._filled.touching(start, end) if self._filled.overlap_s(start, end) else ():
             if a < start or b > end:  # only the gap's total is known, so it cannot be divided
                 known_s -= min(b, end) - max(a, start)
-        fitted_s, variance, bias_j = self._errors.of(start, end, joules)
+        fitted_s, variance, bias_j = self._uncertainty.of_settled(start, end, joules)
         peak_w = settled.peak_w(start, end)
         # A fit smooths spikes away, so look at the readings too, clear of those that saw the neighbouring spans.
-        if fitted_s and self._readings and end - start > 3 * (margin_s := self._errors.blur_s):
+        if fitted_s and self._readings and end - start > 3 * (margin_s := self._uncertainty.resolution_s):
             peak_w = max(peak_w, self._calibration.gain * self._readings.peak_w(start + 2 * margin_s, end - margin_s))
         return Energy(joules, peak_w, known_s, self._polled.overlap_s(start, end), fitted_s, variance, bias_j)
 
@@ -152,19 +162,14 @@ class Timeline:
             joules=gain * readings.joules(split, read) + watts * (end - read),
             peak_w=max(gain * readings.peak_w(split, read) * (split < read), watts * (read < end)),
             known_s=seconds - readings.gaps.overlap_s(split, end),
-            polled_s=0.0 if self._calibration.vouches(end) else seconds,
-            bias_j=self._errors.of_estimate(readings, seconds, end - read, self._gain_deviation),
+            polled_s=0.0 if self._calibration.is_working(end) else seconds,
+            bias_j=self._uncertainty.of_estimate(readings, seconds, end - read, self._gain_deviation),
         )
         return self.energy(start, split).plus(unsettled)
 
     def error_j(self, energy: Energy, start: float, end: float) -> float:
         """Return the half-width of the 95% interval of a whole period's energy."""
-        if not (readings := self._readings):
-            return 0.0
-        reach_s = 2 * self._errors.blur_s  # beside a gap, a reading stands for time that it never saw
-        unseen_s = min(reach_s, end - start) if readings.gaps.overlap_s(start - reach_s, end + reach_s) else 0.0
-        unseen_j = unseen_s and unseen_s * readings.peak_w(start - 1, end + 1)
-        return math.hypot(self._errors.half_width_j(energy, readings, start, end), unseen_j)
+        return self._uncertainty.half_width_j(energy, self._readings, start, end) if self._readings else 0.0
 
     def joules_so_far(self, start: float, end: float) -> float:
         """Return the energy of as much of a period as the readings cover, settled or not."""
@@ -229,7 +234,7 @@ class Timeline:
         """Append the next stretch to the settled curve, steering the total towards the counter's."""
         correction, gap_w = self._steer(stretch, profile.joules)
         start, end, scale = stretch.start, stretch.end, self._calibration.gain * correction
-        self._errors.add(start, end, profile.doubt, self._gain_deviation, correction * profile.correction)
+        self._uncertainty.add(start, end, profile.basis, self._gain_deviation, correction * profile.correction)
         for a, b, watts in profile.pieces:
             if watts:
                 self._settled.extend(b, watts * scale)
@@ -245,7 +250,7 @@ class Timeline:
             before = min(before, self.settled_until)
             self._readings.forget(before)
             self._settled.forget(before)
-            self._errors.forget(before)
+            self._uncertainty.forget(before)
 
     def _check_reads(self, readings: ReadingCurve) -> None:
         """Turn each counter read that the power readings have reached into a checkpoint."""
@@ -274,7 +279,7 @@ class Timeline:
         for checkpoint in (*checkpoints, None):
             end = checkpoint.read.time if checkpoint else until
             if end > start:
-                has_gap, has_counter = bool(readings.gaps.overlap_s(start, end)), self._calibration.vouches(end)
+                has_gap, has_counter = bool(readings.gaps.overlap_s(start, end)), self._calibration.is_working(end)
                 curve = readings.copy(start, end)
                 stretches.append(Stretch(start, end, curve, readings.end, has_gap, has_counter, checkpoint))
                 start = end
@@ -299,5 +304,5 @@ class Timeline:
             slack_j = read.slack_j + self._baseline_slack_j
             stale_j = min(max(missing_j, -slack_j), slack_j)  # as much as staleness could explain
             added_j = missing_j - stale_j + stale_j * min(1.0, (stretch.end - stretch.start) / _STEERING_S)
-            return min(max(1 + added_j / expected_j, 1 / _MOST_CORRECTION), _MOST_CORRECTION), 0.0
+            return min(max(1 + added_j / expected_j, 1 / MOST_GAIN), MOST_GAIN), 0.0
         return 1.0, 0.0

@@ -149,13 +149,13 @@ class Sensor:
 
     def join(self, schedule: Schedule, shared: SharedModels) -> None:
         """Fit to a process's spans from now on, and share that work with its other GPUs of the same model."""
-        self._attribution.join(schedule, shared.setdefault(self.identity.model, {}))
+        self._attribution.join(schedule, shared, self.identity.model)
 
     def settle(self, now: float) -> None:
         """Take in new readings, and settle what the counter has confirmed or what has waited too long for it."""
         with self._lock:
             self.take_readings()
-            stretches = self._timeline.take_due(now, self._attribution.hindsight_s(now))
+            stretches = self._timeline.take_due(now, self._attribution.wait_s(now))
         self._settle(stretches)
 
     def settle_all(self, *, extend: bool = True) -> None:
@@ -192,8 +192,12 @@ class _OldTimeline:  # MOVED: the calls that went through `sensor.timeline`
         self._sensor = sensor
 
     def __getattr__(self, name: str) -> Any:
-        new = {"tally": "energy", "foresee": "estimate", "estimate_j": "joules_so_far", "attribution": "_attribution"}
+        new = {"tally": "energy", "foresee": "estimate", "estimate_j": "joules_so_far"}
         return getattr(self._sensor, new.get(name, name))
+
+    @property
+    def attribution(self) -> Sensor:
+        return self._sensor
 
     def settle_now(self, alive_at: float) -> None:
         self._sensor.settle_all(extend=alive_at > -math.inf)
