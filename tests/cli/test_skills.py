@@ -99,7 +99,7 @@ def test_an_unedited_older_copy_is_updated_however_it_was_saved(install, older, 
     assert all(path.read_text().startswith(SKILL) for path in older)
 
 
-def test_the_first_releases_seal_stays_known(install, older):
+def test_the_first_releases_footer_stays_known(install, older):
     digest = hashlib.sha256(b"old\n").hexdigest()
     older[0].write_text(f"old\n\n<!-- matcha skills install keeps this file current. sha256:{digest} -->\n")
     assert install().count("is updated") == 2

@@ -4,7 +4,7 @@ import math
 import random
 from array import array
 
-from opentelemetry_instrumentation_matcha._analysis.noise import noise_margin_j
+from opentelemetry_instrumentation_matcha._analysis.comparison import noise_margin_j
 from opentelemetry_instrumentation_matcha._analysis.step_series import StepSeries
 
 FALSE_ALARM_LIMITS = {  # by records, the steps in each, and the correlation of neighbouring steps

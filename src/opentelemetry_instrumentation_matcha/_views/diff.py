@@ -11,8 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from .._analysis.comparison import Change, percent_change
-from .._analysis.noise import BATCHES, MIN_STEPS
+from .._analysis.comparison import BATCHES, MIN_STEPS, Change, percent_change
 from .._analysis.summary import RunSummary, Split
 from . import figures
 from .document import Block, Lines

@@ -10,9 +10,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..._analysis.report.model import Report
+from ..._files import replace_file
 from ..._hints import install_extra
 from ..._messages import CommandError
-from ..._records.reader import RunFileError, read_records
+from ..._records.reader import RunFileError, read_run_file
 from ..._version import __version__
 from .. import figures
 from ..document import Markup, tag
@@ -48,12 +49,7 @@ def write_page(path: Path, reports: Sequence[Report]) -> None:
             return
         target = path.resolve()
         target.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = target.with_name(f".matcha-{os.getpid()}.part")
-        try:
-            unfinished.write_bytes(page)
-            unfinished.replace(target)
-        finally:
-            unfinished.unlink(missing_ok=True)
+        replace_file(target, page)
 
 
 def _page(reports: Sequence[Report]) -> str:
@@ -104,7 +100,7 @@ def _problem_with(path: Path) -> str | None:
         if file.read(len(_PAGE_OPENING)).lower() == _PAGE_OPENING:
             return None
     with contextlib.suppress(RunFileError):
-        if next(read_records(path, lambda _: None), None):
+        if next(read_run_file(path, lambda _: None), None):
             return "is a run file"
     return None if real.name.lower().endswith(_PAGE_ENDINGS) else "exists and is not a page"
 
