@@ -20,9 +20,9 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
 
 from opentelemetry_instrumentation_matcha import _doctor as package
 from opentelemetry_instrumentation_matcha._cli import main
-from opentelemetry_instrumentation_matcha._devices import SimulatedBackend, SimulatedDevice, UnsupportedError, swell
-from opentelemetry_instrumentation_matcha._devices.base import PowerReading
+from opentelemetry_instrumentation_matcha._devices.base import PowerReading, UnsupportedError
 from opentelemetry_instrumentation_matcha._devices.nvml import NvmlBackend
+from opentelemetry_instrumentation_matcha._devices.simulated import SimulatedBackend, SimulatedDevice, swell
 from opentelemetry_instrumentation_matcha._doctor import devices, environment, exports, sensors
 from opentelemetry_instrumentation_matcha._runtime.settings import Settings
 from support import rapl

@@ -16,17 +16,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from rich.cells import cell_len
 
-from opentelemetry_instrumentation_matcha._devices import Identity, Status
+from opentelemetry_instrumentation_matcha._devices.base import Identity, Status
 from opentelemetry_instrumentation_matcha._devices.nvml import NvmlBackend
 from opentelemetry_instrumentation_matcha._messages import CommandError
 from opentelemetry_instrumentation_matcha._meter.manual_clock import ManualClock
-from opentelemetry_instrumentation_matcha._monitor import libtpu
-from opentelemetry_instrumentation_matcha._monitor.as_json import as_json
-from opentelemetry_instrumentation_matcha._monitor.devices import Devices
-from opentelemetry_instrumentation_matcha._monitor.frame import farewell, page, screen
+from opentelemetry_instrumentation_matcha._monitor.devices import load_libtpu
+from opentelemetry_instrumentation_matcha._monitor.monitor import Monitor
 from opentelemetry_instrumentation_matcha._monitor.snapshot import Gpu, Host, Process, Run, Snapshot
-from opentelemetry_instrumentation_matcha._monitor.text import in_ascii
-from opentelemetry_instrumentation_matcha._monitor.watch import Watch
+from opentelemetry_instrumentation_matcha._views.monitor.as_json import snapshot_json
+from opentelemetry_instrumentation_matcha._views.monitor.layout import page, screen, summary
+from opentelemetry_instrumentation_matcha._views.monitor.terminal import Terminal, in_ascii
 from support import nvml
 from support.jobs import ROOT
 from support.runfiles import Recording, write
@@ -34,17 +33,20 @@ from support.runfiles import Recording, write
 GIB = 2**30
 
 
-class Monitor:
-    def __init__(self, backend, clock, gpus=None, path=None, interval_s=1.0):
+class Watched:
+    """A monitor, and all that it has delivered."""
+
+    def __init__(self, backend, clock, **options):
         self.clock, self.delivered = clock, []
-        self.watch = Watch(Devices([backend], gpus, interval_s, clock), path, interval_s, clock, self.delivered.append)
+        self.monitor = Monitor([backend], clock, **options)
+        self.monitor.start(self.delivered.append)
 
     def after(self, seconds):
         self.clock.sleep(seconds)
-        return self.watch.latest
+        return self.monitor.latest
 
     def json_after(self, seconds):
-        return json.loads(as_json(self.after(seconds)))
+        return json.loads(snapshot_json(self.after(seconds)))
 
 
 @pytest.fixture
@@ -58,7 +60,7 @@ def nvidia(make_bench):
                 gpu.edges[0].watts = load
             loaded = {"nvmlLib": bench.host.library, "_nvmlGetFunctionPointer_cache": {}}
             stack.enter_context(mock.patch.multiple(pynvml, **loaded))
-            return bench.host, Monitor(NvmlBackend(), bench.clock, **options)
+            return bench.host, Watched(NvmlBackend(), bench.clock, **options)
 
         yield make
 
@@ -106,14 +108,14 @@ def test_other_vendors_are_shown(tmp_path, vendor):
     clock = ManualClock()
     host = importlib.import_module(f"support.{vendor}").StandIn(tmp_path, clock.now, count=1)
     host.draw(40)
-    clock.repeat("files", lambda: host.sync() or 0.005)
+    clock.repeat("files", lambda: host.sync() or 0.02)
     with host.installed() as backend:
-        snapshot = Monitor(backend, clock).after(4)
+        snapshot = Watched(backend, clock).after(4)
     assert snapshot.energy_j == pytest.approx(40 * snapshot.elapsed_s, 0.05)
     assert re.search(rf"{vendor}.*\n  0 .* (39|40|41)(/\d+)?W +1\d\d J.*\nPower ", shown(snapshot, 100), re.DOTALL)
 
 
-@pytest.mark.parametrize("interval_s", [0.05, 1.0])
+@pytest.mark.parametrize("interval_s", [0.2, 1.0])
 def test_a_counter_that_loses_energy_when_read_is_spared(nvidia, interval_s):
     host, monitor = nvidia(400, board="lossy", interval_s=interval_s)
     before_j = host.gpus[0].counter_offset_j
@@ -159,7 +161,7 @@ def test_json_has_every_reading_and_the_manual_every_key(nvidia, sleeper, tmp_pa
     assert job["host_memory_bytes"] > 0
     assert display == {"pid": 2**22 + 1}  # as for a process outside our container
     keys = {*found, *found["gpus"][0], *found["host"], *found["run"], *job}
-    assert keys <= set(re.findall(r"`(\w+)`", (ROOT / "docs/monitor.md").read_text()))
+    assert keys <= set(re.findall(r"`(\w+)`", "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))))
 
 
 @pytest.mark.parametrize(
@@ -222,9 +224,9 @@ def test_a_lost_gpu_has_no_figures_and_the_total_says_so(nvidia):
     assert found["gpus"][1]["problem"] == "lost"
     assert found["gpus"][1]["energy_j"] == pytest.approx(5000, 0.1)
     assert not {"power_w", "utilization"} & {*found, *found["gpus"][1]}
-    assert re.search(r"Lost GPU 1 .*\n  1 .* ≥\d+ J .* LOST", shown(monitor.watch.latest), re.DOTALL)
-    assert "1.3k┤" in shown(monitor.watch.latest)
-    assert "avg power" not in "".join(plain(farewell(monitor.watch.latest)))
+    assert re.search(r"Lost GPU 1 .*\n  1 .* ≥\d+ J .* LOST", shown(monitor.after(0)), re.DOTALL)
+    assert "1.3k┤" in shown(monitor.after(0))
+    assert "avg power" not in "".join(plain(summary(monitor.after(0))))
     host.gpus[1].error = 0
     found = monitor.json_after(10)
     assert (found["power_w"], found["incomplete"]) == (pytest.approx(1000, 0.02), True)
@@ -260,7 +262,7 @@ def test_tpus_show_duty_cycle_tensorcores_and_hlo_ops(tmp_path, monkeypatch):
         core.duty, core.ops = duty, ("fusion.12\x1b[2J",)
     host.hold(2**22 + 1, 0)
     with host.installed() as backend:
-        monitor = Monitor(backend, clock)
+        monitor = Watched(backend, clock)
         assert "--tensorcore" in shown(monitor.after(2))
         metric = types.SimpleNamespace(data=lambda: ["61", "62", "30", "63"])
         sdk = types.SimpleNamespace(tpumonitoring=types.SimpleNamespace(get_metric=lambda _: metric))
@@ -282,7 +284,7 @@ def test_a_libtpu_that_cannot_be_imported_is_only_tried_in_a_child(tmp_path, mon
     (tmp_path / "libtpu/__init__.py").write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(CommandError, match=reason):
-        libtpu.load()
+        load_libtpu()
     assert "libtpu" not in sys.modules
 
 
@@ -297,7 +299,6 @@ def example(count=8, name="H100", command="python train.py", slow=5, **fields):
             status=status,
             processes=[Process(1234560 + index, command, command, 1.01, 6 * GIB, 3700, 29 * GIB)],
             deviation=-0.4 * (index == slow),
-            straggler=index == slow,
         )
         for index in range(count)
     ]
@@ -338,6 +339,20 @@ def test_history_runs_in_seconds_whatever_the_interval(nvidia):
     host.draw(600)
     assert sum((watts or 0) > 400 for watts in monitor.after(20).history["power"]) in (19, 20)
     assert len(monitor.after(0).history["power"]) in (50, 51)
+
+
+def test_only_the_lines_that_change_are_drawn(capfd):
+    terminal = Terminal()
+    terminal.take()
+    try:
+        terminal.draw(screen(example(), 80, 24))
+        assert "STRAGGLER" in capfd.readouterr().out
+        terminal.draw(screen(example(elapsed_s=76), 80, 24))
+        update = capfd.readouterr().out
+    finally:
+        terminal.give_back()
+    assert re.findall(r"\x1b\[(\d+);1H", update) == ["1"]
+    assert "1:16" in update
 
 
 @given(

@@ -7,10 +7,16 @@ import re
 import shutil
 import signal
 import sys
+import threading
+import time
+from unittest import mock
 
 import psutil
+import pynvml
 import pytest
 
+from opentelemetry_instrumentation_matcha._cli import main
+from opentelemetry_instrumentation_matcha._meter.clock import SystemClock
 from support.jobs import MATCHA, eventually
 from support.tmux import Tmux
 
@@ -42,9 +48,24 @@ def start(tmux, *variables):
     return psutil.Process(int(tmux.format("#{pane_pid}"))).children(recursive=True)[-1]
 
 
+def stop(tmux, host, monitor, ending, status):
+    """Ends it with a key or a signal while a driver call hangs, and checks that the terminal is as it was."""
+    calls, host.gpus[3].hung = host.gpus[3].calls, True
+    eventually(lambda: host.gpus[3].calls > calls)
+    if isinstance(ending, str):
+        tmux("send-keys", ending)
+    else:
+        monitor.send_signal(ending)
+    tmux.wait_for(f"status {status}", "same modes")
+    assert tmux.format(STATE) == "0 1 1"
+    after = tmux("capture-pane", "-p", "-S", "-")
+    assert re.search(r"stopped\n  duration   0:\d\d\n  energy     [\d.]+ k?J\n  avg power  4\d{3}.\dW\n  peak ", after)
+    assert not re.search("STRAGGLER|650W|[━┤█]", after)
+
+
 def test_it_fits_80_by_24_and_follows_a_resize(tmux, jobs, host):
     host.gpus[2].pids[0] = jobs.start("sh", "-c", "read _", HOSTILE).pid
-    start(tmux, "COLUMNS=80", "LINES=24")
+    monitor = start(tmux, "COLUMNS=80", "LINES=24")
     small = tmux.wait_for("GPU 5 is a straggler", "RAM", "COMMAND", "now")
     assert small.startswith("matcha monitor")
     assert re.findall(r"^  (\d) .*/650W .* J +90% +20.0/80G +61°C +1980", small, re.MULTILINE) == list("01234567")
@@ -57,24 +78,11 @@ def test_it_fits_80_by_24_and_follows_a_resize(tmux, jobs, host):
     eventually(lambda: "GPU memory" not in tmux.screen())
     tmux("resize-window", "-x", 40, "-y", 9)
     eventually(lambda: re.match(r"matcha monitor.* q quit\n(.*\n)*  5 .*STRAGGLER(.*\n)*all .*\n\Z", tmux.screen()))
-    tmux("send-keys", "q")
-    tmux.wait_for("status 0")
-    assert not re.search("650W|[━┤█]", tmux("capture-pane", "-p", "-S", "-"))
+    stop(tmux, host, monitor, "q", 0)
 
 
-@pytest.mark.parametrize(("ending", "status"), [("q", 0), ("C-c", 0), (signal.SIGTERM, 143)])
-def test_the_terminal_is_given_back_even_while_the_driver_hangs(tmux, host, ending, status):
-    monitor = start(tmux)
-    calls, host.gpus[3].hung = host.gpus[3].calls, True
-    eventually(lambda: host.gpus[3].calls > calls)
-    if isinstance(ending, str):
-        tmux("send-keys", ending)
-    else:
-        monitor.send_signal(ending)
-    after = tmux.wait_for(f"status {status}", "same modes")
-    assert tmux.format(STATE) == "0 1 1"
-    assert re.search(r"stopped\n  duration   0:\d\d\n  energy     [\d.]+ k?J\n  avg power  4\d{3}.\dW\n  peak ", after)
-    assert "STRAGGLER" not in after
+def test_sigterm_gives_the_terminal_back(tmux, host):
+    stop(tmux, host, start(tmux), signal.SIGTERM, 143)
 
 
 def test_ctrl_z_gives_the_terminal_back_and_fg_takes_it_again(tmux):
@@ -89,14 +97,15 @@ def test_ctrl_z_gives_the_terminal_back_and_fg_takes_it_again(tmux):
     eventually(lambda: tmux.format(STATE) == "0 1 1")
 
 
-def test_a_plain_terminal_gets_ascii_and_no_colour(tmux, host):
+def test_a_plain_terminal_gets_ascii_and_no_colour_until_ctrl_c(tmux, host):
     host.gpus[0].name = "Café 訓".encode()
-    start(tmux, "LC_ALL=C", "NO_COLOR=1")
+    monitor = start(tmux, "LC_ALL=C", "NO_COLOR=1")
     styled = tmux.screen(styled=True)
     assert styled.isascii()
     assert "Caf? ??" in styled
     assert "====" in styled
     assert not re.search(r"\x1b\[([\d;]*;)?3[0-8][;m]", styled)
+    stop(tmux, host, monitor, "C-c", 0)
 
 
 def test_a_pipe_gets_pages_with_no_codes_while_one_gpu_hangs(jobs, host):
@@ -121,7 +130,8 @@ def test_sigterm_ends_it_although_its_reader_has_stalled(jobs, host):
             pass
     os.set_blocking(writer, True)
     monitor = jobs.start(MATCHA, "monitor", popen={"stdout": writer})
-    eventually(lambda: host.gpus[0].counter_reads > 2)
+    eventually(lambda: host.gpus[0].counter_reads > 1)  # two seconds in, just after its first page is due
+    time.sleep(0.3)
     monitor.terminate()
     assert monitor.wait(60) == 143
     os.close(reader)
@@ -129,7 +139,7 @@ def test_sigterm_ends_it_although_its_reader_has_stalled(jobs, host):
 
 
 def test_it_follows_a_real_job_and_leaves_it_its_gpus(jobs, host):
-    monitor = jobs.start(MATCHA, "monitor", "--json", "run.jsonl", MATCHA_RUN_ID=jobs.run_id)
+    monitor = jobs.start(MATCHA, "monitor", "--json", "--interval", "250", "run.jsonl", MATCHA_RUN_ID=jobs.run_id)
     snapshots = map(json.loads, monitor.stdout)
     assert next(snapshots)["run"]["state"] == "waiting"
     script = jobs.script("import time\nfor n in range(1, 9): print('step', n, 'loss: 2.5'); time.sleep(0.2)")
@@ -144,15 +154,37 @@ def test_it_follows_a_real_job_and_leaves_it_its_gpus(jobs, host):
     assert monitor.wait(60) == 0
 
 
-def test_without_the_extra_only_the_live_screen_is_refused(tmux, jobs, host):
-    for name in ("rich", "psutil"):
-        (jobs.folder / f"{name}.py").write_text("raise ImportError")
+def test_without_the_extra_processes_have_only_their_ids(jobs, host):
+    (jobs.folder / "psutil.py").write_text("raise ImportError")
     host.gpus[0].pids[0], host.gpus[7].hung = 4242, True
     once = jobs.run(MATCHA, "monitor", "--once", PYTHONPATH=str(jobs.folder))
     assert re.search(r"\n  5 .*STRAGGLER\n.*\n  7 .*NO ANSWER\n.*\n.*\n  0  4242 +18.0G", once.stdout)
     assert "'psutil>=" in once.stderr
-    tmux.type("env", "PYTHONPATH=.", MATCHA, "monitor", then="; echo status $?")
-    tmux.wait_for("the live screen needs rich; run `", "status 1")
+
+
+@pytest.fixture
+def fails(host, monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, where it must print nothing but an error, and returns its status and that."""
+    tasks, repeat = [], SystemClock.repeat
+    monkeypatch.setattr(SystemClock, "repeat", lambda *arguments: tasks.append(repeat(*arguments)) or tasks[-1])
+    monkeypatch.setenv("MATCHA_BACKEND", "nvml")
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        try:
+            status = main(["monitor", *arguments])
+        except SystemExit as usage_error:
+            status = usage_error.code
+        out, err = capsys.readouterr()
+        assert out == ""
+        return status, err
+
+    with mock.patch.multiple(pynvml, nvmlLib=host.library, _nvmlGetFunctionPointer_cache={}):
+        yield run
+        host.state.count, host.state.init_hung = 0, False
+        for task in tasks:
+            task.stop()
+        eventually(lambda: not any(thread.name == "matcha-open-nvml" for thread in threading.enumerate()))
 
 
 @pytest.mark.parametrize(
@@ -161,28 +193,24 @@ def test_without_the_extra_only_the_live_screen_is_refused(tmux, jobs, host):
         (["--gpus", "9"], 1, "--gpus names 9, which is not exactly one GPU of this host; its GPUs are 0, 1,"),
         (["--gpus", "x"], 1, "--gpus is not valid"),
         (["--interval", "0"], 2, "milliseconds above 0"),
-        (["--once", "absent.jsonl"], 1, "absent.jsonl: no such file or folder"),
     ],
 )
-def test_bad_arguments_are_named(jobs, host, arguments, status, message):
-    result = jobs.run(MATCHA, "monitor", *arguments, status=status)
-    assert (result.stdout, message in result.stderr) == ("", True)
+def test_bad_arguments_are_named(fails, arguments, status, message):
+    found, error = fails(*arguments)
+    assert (found, message in error) == (status, True)
 
 
-def test_a_driver_that_never_opens_is_an_error(jobs, host):
-    host.state.init_hung = True
-    impatient = """
-        import sys
-        from opentelemetry_instrumentation_matcha._cli import main
-        from opentelemetry_instrumentation_matcha._cli.monitor import watch
-
-        watch._DRIVER_WAIT_S = 0.5
-        sys.exit(main(["monitor", "--once"]))
-    """
-    assert "the driver does not answer" in jobs.run(sys.executable, jobs.script(impatient), status=1).stderr
-
-
-def test_no_gpu_is_an_error(jobs, host):
+def test_a_single_look_does_not_wait_for_a_run_file(fails, host):
     host.state.count = 0
-    result = jobs.run(MATCHA, "monitor", status=1, MATCHA_BACKEND="nvml")
-    assert result.stderr == "matcha: no GPU was found (the NVIDIA driver lists no GPU); `matcha doctor` says more\n"
+    assert fails("--once", "absent.jsonl") == (1, "matcha: absent.jsonl: no such file or folder\n")
+
+
+def test_a_driver_that_never_opens_is_an_error(fails, host, monkeypatch):
+    monkeypatch.setattr("opentelemetry_instrumentation_matcha._monitor.monitor._DRIVER_WAIT_S", 0.5)
+    host.state.init_hung = True
+    assert fails("--once") == (1, "matcha: no GPU was found (the driver does not answer); `matcha doctor` says more\n")
+
+
+def test_no_gpu_is_an_error(fails, host):
+    host.state.count = 0
+    assert fails() == (1, "matcha: no GPU was found (the NVIDIA driver lists no GPU); `matcha doctor` says more\n")

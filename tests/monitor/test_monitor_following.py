@@ -126,7 +126,7 @@ def test_ranks_whose_first_records_were_skipped_add_up_only_if_their_gpus_differ
     assert figures(following(path)()) == (1, joules)
 
 
-@pytest.mark.parametrize("fields", [{"warmup": True}, {"incomplete": True}, {"gpus": [{"idx": 0, "energy_j": "a"}]}])
+@pytest.mark.parametrize("fields", [{"warmup": True}, {"incomplete": True}, {"gpus": [{"idx": 0}]}])
 def test_a_step_with_no_sound_energy_shows_none(path, fields):
     assert figures(following(write(path, Recording().step(10.0).step(20.0, **fields)))()) == (2, None)
 

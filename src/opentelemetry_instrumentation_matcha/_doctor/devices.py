@@ -6,18 +6,9 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from .._devices import (
-    HOST_BACKEND,
-    Backend,
-    Device,
-    Identity,
-    LostError,
-    UnsupportedError,
-    choose_backends,
-    find_by_uuid,
-    hardware_backends,
-)
-from .._meter.discovery import INDICES_PER_VENDOR
+from .._devices.backends import HOST_BACKEND, choose_backends, hardware_backends, why_absent
+from .._devices.base import Backend, Device, Identity, LostError, UnsupportedError, find_device
+from .._meter.devices import INDICES_PER_VENDOR
 from .._runtime.settings import Settings
 from . import sensors
 from .calls import BackgroundCall, NoAnswerError
@@ -25,12 +16,6 @@ from .findings import Finding, advice, captured_warnings, describe, problem
 
 _OPEN_S = 10.0  # without persistence mode, a driver wakes each GPU in turn
 _ANSWER_S = 3.0  # a healthy device answers in milliseconds
-_ABSENT = {
-    "rocm": "no AMD GPU in sysfs, and no amdsmi",
-    "intel": "no Intel GPU has an energy sensor in hwmon",
-    "apple": "not an Apple Silicon Mac with an arm64 Python",
-    "tpu": "no TPU in /dev and on the PCI bus",
-}
 _CHECK_THE_DRIVER = "Check the driver with the vendor's tool (such as nvidia-smi) and `dmesg`."
 
 
@@ -109,7 +94,7 @@ def _open_backends(hardware: Hardware, settings: Settings) -> dict[Backend, Sequ
     for name, backend in known.items():
         if name not in calls:
             skipped = f"not tried, as the BACKEND setting is {settings.backend}"
-            reason = _ABSENT.get(name, "no sign of such a device") if settings.backend == "auto" else skipped
+            reason = why_absent(name) if settings.backend == "auto" else skipped
             hardware.backends[name] = UnsupportedError(reason)
         elif isinstance(outcome := calls[name].outcome(_OPEN_S), Exception):
             hardware.backends[name] = outcome
@@ -141,11 +126,8 @@ def _use_visible(devices: Sequence[CheckedDevice], backend: Backend) -> None:
 
 def _use_named(name: int | str, devices: Sequence[CheckedDevice]) -> bool:
     """Returns whether the name matched. An index also matches a device that has not said who it is."""
-    if isinstance(name, int):
-        matches = [device for device in devices if device.index == name]
-    else:
-        identity = find_by_uuid(name, [device.identity for device in devices if device.identity])
-        matches = [device for device in devices if identity and device.identity == identity]
+    identity = find_device(name, [device.identity for device in devices if device.identity])
+    matches = [device for device in devices if device.index == (identity.index if identity else name)]
     for device in matches:
         device.used = True
     return bool(matches)

@@ -24,7 +24,7 @@ from packaging.version import InvalidVersion, Version
 from .. import environment_variables
 from .._hints import OURS, pip
 from .._runtime.settings import read_settings
-from .exports import sdk_is_disabled
+from .._upload.exporters import sdk_is_disabled
 from .findings import Finding, advice, captured_warnings, problem, without_secrets
 
 _ESSENTIAL_PACKAGES = ("opentelemetry-api", "opentelemetry-sdk", "opentelemetry-instrumentation")

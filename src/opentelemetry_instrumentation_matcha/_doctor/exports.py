@@ -15,7 +15,15 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from .._hints import install_extra, pip
 from .._runtime.settings import Settings
-from .._upload.exporters import SIGNALS, Signal, without_credentials
+from .._upload.exporters import (
+    OTLP_EXPORTERS,
+    SIGNALS,
+    Signal,
+    otlp_setting,
+    otlp_variable,
+    sdk_is_disabled,
+    without_credentials,
+)
 from .calls import BackgroundCall
 from .findings import Finding, advice, describe, problem, without_secrets
 
@@ -26,7 +34,6 @@ TEST_NAME = "matcha.doctor.test"
 _EXPORT_TIMEOUT_S = 3.0  # in place of the exporters' 10 s, for someone who is waiting at a terminal
 _SEND_TIMEOUT_S = 15.0  # for imports too, and for what the exporters' timeout misses: name look-ups, a trickling reply
 
-OTLP_EXPORTERS = {"grpc": "otlp_proto_grpc", "http/protobuf": "otlp_proto_http"}
 _GRPC, _HTTP = OTLP_EXPORTERS["grpc"], OTLP_EXPORTERS["http/protobuf"]
 _DEFAULT_ENDPOINTS = {_GRPC: "http://localhost:4317", _HTTP: "http://localhost:4318"}
 _PACKAGES = {
@@ -36,17 +43,6 @@ _PACKAGES = {
 }
 _PROCESSES_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS", "SLURM_NTASKS_PER_NODE")
 _NOTHING_LOADS = "opentelemetry-instrument would load no instrumentor, yet run the job and exit 0"
-
-
-def sdk_is_disabled() -> bool:
-    """Say whether OTEL_SDK_DISABLED turns every export off."""
-    return os.environ.get("OTEL_SDK_DISABLED", "").strip().lower() == "true"
-
-
-def otlp_variable(signal: str, setting: str) -> str:
-    """Name the variable that decides one setting of a signal's OTLP exporter."""
-    specific = f"OTEL_EXPORTER_OTLP_{signal.upper()}_{setting}"
-    return specific if os.environ.get(specific) else f"OTEL_EXPORTER_OTLP_{setting}"
 
 
 class Route(NamedTuple):
@@ -81,7 +77,7 @@ def find_routes() -> list[Route]:
 
 
 def _route(signal: str, name: str) -> Route:
-    endpoint = _shown_url(os.environ.get(otlp_variable(signal, "ENDPOINT"), "").strip()) or None
+    endpoint = _shown_url(otlp_setting(signal, "ENDPOINT")) or None
     if name == "otlp":
         variable = otlp_variable(signal, "PROTOCOL")
         if (protocol := (os.environ.get(variable) or "grpc").strip()) not in OTLP_EXPORTERS:
@@ -179,8 +175,8 @@ def send_tests(routes: Sequence[Route]) -> list[Delivery]:
 
 def _shorten_timeout(signal: Signal) -> None:
     timeout_s = _EXPORT_TIMEOUT_S
-    with contextlib.suppress(KeyError, ValueError):
-        timeout_s = min(timeout_s, float(os.environ[otlp_variable(signal, "TIMEOUT")]))
+    with contextlib.suppress(ValueError):
+        timeout_s = min(timeout_s, float(otlp_setting(signal, "TIMEOUT")))
     os.environ[f"OTEL_EXPORTER_OTLP_{signal.upper()}_TIMEOUT"] = str(timeout_s)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
-from .._devices import Device, DeviceError, UnsupportedError
+from .._devices.base import Device, DeviceError, UnsupportedError
 from .._meter.power import FASTEST_POLL_S, SPARSE_SPACING_S
 
 _T = TypeVar("_T")

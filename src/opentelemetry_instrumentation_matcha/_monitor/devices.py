@@ -1,52 +1,56 @@
-"""The host's devices, read by the meter's own samplers. Nothing is claimed, and no method here calls a driver."""
+"""Reads the host's devices through the meter's own samplers, without claiming any of them from a job."""
 
 from __future__ import annotations
 
 import dataclasses
+import importlib
 import math
-from collections.abc import Sequence
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
 
-from .._devices import HOST_BACKEND, Backend, Details, LostError, UnsupportedError, find_by_uuid
-from .._devices.base import or_none
-from .._energy import BRIDGE_S
-from .._energy.tariff import Tariff
+from .._devices.backends import HOST_BACKEND
+from .._devices.base import Backend, Details, LostError, UnsupportedError, find_device, or_none
+from .._energy.curve import GAP_S
+from .._job.gpus import describe_problems
 from .._messages import CommandError
 from .._meter.clock import Clock
-from .._meter.discovery import INDICES_PER_VENDOR, Discovery
-from .._meter.reports import Books, Health
-from .._meter.roster import Selection
+from .._meter.devices import INDICES_PER_VENDOR, Discovery, discover
+from .._meter.reports import Health
+from .._meter.reports import _GpuAccount as DeviceAccount
 from .._meter.sensor import Sensor
 from .snapshot import Gpu, Problem
 
-_POLLING_CPU_SHARE = 0.008
-_STATUS_INTERVAL_S, _STATUS_LIFE_S = 1.0, 6.0
+_POLLING_CPU_SHARE = 0.008  # of a core, for all devices together: about half of what a job allows itself
+_STATUS_INTERVAL_S = 1.0  # the graphs have a value for each second
+_STATUS_LIFE_S = 6.0  # a device with no power sensor is silent once it has missed several status reads
 _DETAILS_INTERVAL_S = 5.0  # asking for its HLO ops can be expensive for a TPU's job
 # On some cards each read of the counter erases 10 ms of energy for every reader. Once a few reads have given the
 # power readings their scale, one in eight seconds keeps it.
 _CALIBRATION_S, _SPARING_INTERVAL_S = 3.0, (7.5, 8.5)
-_HISTORY_S = 30.0
+_KEPT_READINGS_S = 30.0  # well over the ten seconds that sustained power looks back
+
+_LIBTPU = "libtpu.sdk"
+_LIBTPU_TIMEOUT_S = 30  # it may wait for Google Cloud's metadata server as it loads
 
 
 class Devices:
+    """The accelerators that the monitor watches. No method calls a driver, so none can hang."""
+
     def __init__(
         self, backends: Sequence[Backend], wanted: Sequence[int | str] | None, interval_s: float, clock: Clock
     ) -> None:
-        self.began = math.inf
-        """When the first device answered."""
-        self.energy_until = -math.inf
+        self.began = math.inf  # when the first device answered
         self._wanted = wanted
         self._interval_s = interval_s
         self._clock = clock
-        self._watched: dict[Sensor, _Watched] = {}
+        self._watched: dict[Sensor, _WatchedDevice] = {}
         self._unanswered: list[int] = []
-        self._discoveries: list[Discovery] = []
-        for backend in backends:
-            if backend.name != HOST_BACKEND:
-                backend.load()
-                self._discoveries.append(Discovery(backend, self._discoveries.copy(), clock, reads_counter=True))
+        accelerators = [backend for backend in backends if backend.name != HOST_BACKEND]
+        self._discoveries = discover(accelerators, clock, reads_counter=True)
 
     @property
-    def is_absent(self) -> bool:
+    def are_absent(self) -> bool:
         """Whether every driver has said that it has no device."""
         return all(discovery.sensors() == [] for discovery in self._discoveries)
 
@@ -54,69 +58,74 @@ class Devices:
     def problem(self) -> str | None:
         """Why there is no device, or why one of a vendor's is missing."""
         if self._watched:
-            return next((f"a device is left out: {d.problem}" for d in self._discoveries if _left_out(d)), None)
-        reasons = "; ".join(str(discovery.problem) for discovery in self._discoveries if discovery.problem)
-        return f"no GPU was found ({reasons or 'the driver does not answer'}); `matcha doctor` says more"
+            return next((f"a device is left out: {d.problem}" for d in self._discoveries if _has_left_one_out(d)), None)
+        reasons = describe_problems(discovery.problem for discovery in self._discoveries)
+        return f"no GPU was found ({reasons}); `matcha doctor` says more"
+
+    @property
+    def elapsed_s(self) -> float:
+        """The time that the energies of the last `read` cover."""
+        return max([0.0, *(device.energy_until - self.began for device in self._watched.values())])
 
     def find(self) -> bool:
-        """Start on the devices that have answered. False while it is worth waiting for more."""
-        by_vendor = [discovery.sensors() for discovery in self._discoveries]
-        if None in by_vendor:
+        """Start watching the devices that have answered. Returns False while it is worth waiting for more."""
+        by_vendor = {d: found for d in self._discoveries if (found := d.sensors()) is not None}
+        if len(by_vendor) < len(self._discoveries):
             return False
-        sensors, self._unanswered = [], []
-        for number, (discovery, found) in enumerate(
-            pair for pair in zip(self._discoveries, by_vendor, strict=True) if pair[1]
-        ):
-            taken = {sensor.identity.index for sensor in found or () if sensor}
-            for index, sensor in enumerate(found or (), number * INDICES_PER_VENDOR):
-                if sensor:
-                    sensors.append(sensor)
-                elif discovery.is_open and index not in taken and (self._wanted is None or index in self._wanted):
-                    self._unanswered.append(index)
-        chosen = self._choose(sensors, are_all=all(all(found or ()) for found in by_vendor))
+        self._unanswered = [index for index in _unanswered(by_vendor) if self._wanted is None or index in self._wanted]
+        chosen = self._choose([sensor for found in by_vendor.values() for sensor in found])
         now = self._clock.now()
         for sensor in chosen:
             sensor.sampler.power.cpu_share = _POLLING_CPU_SHARE / len(chosen)
             if sensor not in self._watched:
                 self.began = min(self.began, now)
-                self._watched[sensor] = _Watched(sensor, self._interval_s, self._clock, is_late=now > self.began)
+                self._watched[sensor] = _WatchedDevice(sensor, self._interval_s, self._clock, is_late=now > self.began)
         return True
 
     def read(self) -> list[Gpu]:
+        """Return the latest figures of each device, in the order of their indices."""
         now = self._clock.now()
-        gpus = [watched.read(now) for watched in self._watched.values()]
-        self.energy_until = max((watched.energy_until for watched in self._watched.values()), default=-math.inf)
+        gpus = [device.read(now) for device in self._watched.values()]
         gpus += [Gpu(index, problem="no answer", incomplete=True) for index in self._unanswered]
         return sorted(gpus, key=lambda gpu: gpu.index)
 
-    def _choose(self, sensors: list[Sensor], *, are_all: bool) -> list[Sensor]:
+    def _choose(self, found: list[Sensor | None]) -> list[Sensor]:
+        sensors = {sensor.identity: sensor for sensor in found if sensor}
         if self._wanted is None or not sensors:
-            return sensors
-        by_index = {sensor.identity.index: sensor.identity for sensor in sensors}
-        named = {
-            name: by_index.get(name) if isinstance(name, int) else find_by_uuid(name, list(by_index.values()))
-            for name in self._wanted
-        }
-        if are_all and (missing := [name for name, identity in named.items() if not identity]) and not self._watched:
+            return list(sensors.values())
+        named = {name: find_device(name, list(sensors)) for name in self._wanted}
+        missing = [name for name, identity in named.items() if not identity]
+        if missing and all(found) and not self._watched:
             raise CommandError(
                 f"--gpus names {missing[0]}, which is not exactly one GPU of this host; "
-                f"its GPUs are {', '.join(map(str, by_index))}"
+                f"its GPUs are {', '.join(str(identity.index) for identity in sensors)}"
             )
-        return [sensor for sensor in sensors if sensor.identity in named.values()]
+        return [sensor for identity, sensor in sensors.items() if identity in named.values()]
 
 
-def _left_out(discovery: Discovery) -> bool:
+def _unanswered(by_vendor: dict[Discovery, list[Sensor | None]]) -> Iterator[int]:
+    """The indices of the devices that a driver has counted, but that have not said who they are."""
+    present = [(discovery, found) for discovery, found in by_vendor.items() if found]
+    for vendor, (discovery, found) in enumerate(present):
+        taken = {sensor.identity.index for sensor in found if sensor}
+        for index, sensor in enumerate(found, vendor * INDICES_PER_VENDOR):
+            if not sensor and discovery.is_open and index not in taken:
+                yield index
+
+
+def _has_left_one_out(discovery: Discovery) -> bool:
     """Only a device that is lost or forbidden gives up its place, and with it the chance to clear the problem."""
     found = discovery.sensors()
     return bool(found and all(found) and isinstance(discovery.problem, LostError | UnsupportedError))
 
 
-class _Watched:
+class _WatchedDevice:
+    """Samples one device, and keeps its energy since the monitor found it."""
+
     def __init__(self, sensor: Sensor, interval_s: float, clock: Clock, *, is_late: bool) -> None:
         self.energy_until = self._began = clock.now()
         self._sensor = sensor
-        self._books = Books(self._began, Tariff(None, None, None))
-        self._selection = Selection(reported=((sensor, self._began),))
+        self._account = DeviceAccount(sensor, self._began)
         self._has_gap = is_late
         self._details = Details()
         sensor.sampler.power.interval_s = interval_s
@@ -126,17 +135,16 @@ class _Watched:
             clock.repeat(f"details{sensor.identity.index}", self._read_details)
 
     def read(self, now: float) -> Gpu:
+        """Settle the readings so far. Of a device that is lost or silent, only the energy is given."""
         sensor, sampler = self._sensor, self._sensor.sampler
         if now - self._began > _CALIBRATION_S and sampler.power.supported and not sensor.device.counter_interval_s:
             sampler.counter_interval_s = _SPARING_INTERVAL_S
-        sensor.take_readings()
-        sensor.timeline.settle(now)
-        self._books.update(self._selection, now)
-        sensor.timeline.forget(now - _HISTORY_S)
-        (report,) = self._books.reports
+        sensor.settle(now)
+        report = self._account.report(now)
+        sensor.forget(now - _KEPT_READINGS_S)
         self.energy_until = report.energy_until
         if sampler.supported:
-            is_silent = sensor.is_silent(now, BRIDGE_S) or report.health is Health.FAILED
+            is_silent = sensor.is_silent(now, GAP_S) or report.health is Health.FAILED
         else:
             is_silent = now - max(sampler.status_at, self._began) > _STATUS_LIFE_S
         problem: Problem | None = "lost" if sensor.is_lost() else "no answer" if is_silent else None
@@ -162,3 +170,26 @@ class _Watched:
     def _read_details(self) -> float:
         self._details = or_none(self._sensor.device.read_details) or Details()  # type: ignore[attr-defined]
         return _DETAILS_INTERVAL_S
+
+
+def load_libtpu() -> None:
+    """Import libtpu's SDK, which alone knows how busy the TensorCores are, for the TPU back end to find.
+
+    It is tried in a child first, since importing it can crash.
+    """
+    # A script's folder is on its path, but the child must not import from the current one.
+    trial = [sys.executable, "-c", f"import sys; sys.path[:] = sys.argv[1:]; import {_LIBTPU}", *sys.path]
+    try:
+        subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, timeout=_LIBTPU_TIMEOUT_S, check=True)
+    except subprocess.TimeoutExpired:
+        raise CommandError(f"importing libtpu takes over {_LIBTPU_TIMEOUT_S} s; leave out --tensorcore") from None
+    except subprocess.CalledProcessError as error:
+        last_line = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        reason = "it crashes" if error.returncode < 0 else last_line
+        raise CommandError(f"--tensorcore cannot import libtpu ({reason}); use the job's own environment") from None
+    importlib.import_module(_LIBTPU)
+
+
+def libtpu_is_loaded() -> bool:
+    """Say whether TensorCore use can be read."""
+    return _LIBTPU in sys.modules

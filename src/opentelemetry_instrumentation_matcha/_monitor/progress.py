@@ -1,164 +1,168 @@
-"""How far the latest run has come, from whichever of its records have been seen."""
+"""Works out how far the latest run has come, from whichever of its records have been seen."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from .._analysis.process import SHORTEST_UUID
-from .._records import fields
-from .._records.fields import FieldError, Fields
-from .._records.reader import START_TYPES
+from .._records.model import (
+    SHORTEST_UUID,
+    EnergyRecord,
+    GpusRecord,
+    OtherRecord,
+    Record,
+    SessionEndRecord,
+    SessionStartRecord,
+    StartRecord,
+    StepRecord,
+)
 from .snapshot import Run
 
-_MOST_WRITERS = 4096
+_MOST_PROCESSES = 4096  # keeps memory flat in a folder that many runs write to
 _KEPT_STEPS = 300  # ranks write theirs up to five seconds apart, and at most 50 a second
-_SILENCE_S = 15.0
+_SILENCE_S = 15.0  # three times the longest that a running job holds a record back
 
 
-class _Step(NamedTuple):
-    end: float
-    duration_s: float | None
-    number: int
-    gap: int  # how many steps it holds
-    record: Fields
+def index_key(hostname: str | None, index: int) -> str:
+    """Name a GPU whose UUID is missing, or is too short to be unique across hosts."""
+    return f"{hostname}/{index}"
 
 
-class _Writer:
-    """One process of a run."""
+class _Process:
+    """What one process of a run has written."""
 
     def __init__(self, file: Path, time: float) -> None:
         self.file = file
         self.began = self.wrote_at = time
         self.hostname: str | None = None  # until its first record has been seen
-        self.gpus: dict[int, str] = {}  # the key of each index
+        self.gpu_keys: dict[int, str] = {}  # by index
         self.is_first_on_host = self.has_totals = self.finished = False
-        self.steps: collections.deque[_Step] = collections.deque(maxlen=_KEPT_STEPS)
+        self.steps: collections.deque[StepRecord] = collections.deque(maxlen=_KEPT_STEPS)
 
-    def add(self, record: Fields, time: float) -> None:
-        kind = record["type"]
-        self.wrote_at = max(self.wrote_at, time)
-        if kind == "step" and (number := fields.count(record, "step")) is not None:
-            if not self.steps or time >= self.steps[-1].end:  # a part is read again once it is gzipped
-                duration_s, gap = fields.amount(record, "duration_s"), fields.count(record, "step_gap") or 1
-                self.steps.append(_Step(time, duration_s, number, gap, record))
-        elif kind in START_TYPES:
-            self.began = fields.moment(record, "start_ns")
-            self.hostname = fields.text(record, "hostname") or ""
-            self.is_first_on_host = kind == "session_start"
-        if kind in (*START_TYPES, "gpus"):
-            uuids = {index: fields.text(gpu, "uuid") or "" for index, gpu in fields.gpus(record)}
-            self.gpus = {i: uuid if len(uuid) >= SHORTEST_UUID else self.place(i) for i, uuid in uuids.items()}
-        self.has_totals |= kind in ("session_start", "energy", "session_end")
-        self.finished |= kind == "session_end"
+    @property
+    def last_step(self) -> StepRecord:
+        return self.steps[-1]
 
-    def place(self, index: int) -> str:
-        return f"{self.hostname}/{index}"
-
+    @property
     def stepping_gpus(self) -> list[int]:
-        return [index for index, _ in fields.gpus(self.steps[-1].record)] or list(self.gpus) or [0]
+        return [gpu.idx for gpu in self.last_step.gpus] or list(self.gpu_keys) or [0]
+
+    def add(self, record: Record) -> None:
+        """Take in one of its records."""
+        self.wrote_at = max(self.wrote_at, record.time_s)
+        if isinstance(record, StepRecord) and record.step is not None:
+            if not self.steps or record.time_s >= self.last_step.time_s:  # a part is read again once it is gzipped
+                self.steps.append(record)
+        elif isinstance(record, StartRecord):
+            self.began, self.hostname = record.time_s, record.hostname or ""
+            self.is_first_on_host = isinstance(record, SessionStartRecord)
+        if isinstance(record, StartRecord | GpusRecord):
+            self.gpu_keys = {
+                gpu.idx: gpu.uuid if gpu.uuid and len(gpu.uuid) >= SHORTEST_UUID else index_key(self.hostname, gpu.idx)
+                for gpu in record.gpus
+            }
+        self.has_totals |= isinstance(record, SessionStartRecord | EnergyRecord | SessionEndRecord)
+        self.finished |= isinstance(record, SessionEndRecord)
+
+    def record_of(self, number: int) -> StepRecord | None:
+        """Find the record that holds a step, which may be one of several that were measured together."""
+        return next((step for step in reversed(self.steps) if 0 <= _number(step) - number < _count(step)), None)
 
 
 class Progress:
-    def __init__(self) -> None:
-        self.problem: str | None = None
-        self._writers: dict[tuple[str, str], _Writer] = {}
+    """Collects the records of any number of runs, and describes the latest."""
 
-    def add(self, record: Fields, file: Path) -> None:
-        if record["type"] == "columns":  # placeholders
+    def __init__(self) -> None:
+        self._processes: dict[tuple[str, str], _Process] = {}  # by run and process id
+
+    def add(self, record: Record, file: Path) -> None:
+        """Take in a record from a file. Raises RecordError if it has no time."""
+        if isinstance(record, OtherRecord):
             return
-        with self._skipping_nonsense():
-            process, time = fields.text(record, "process"), fields.moment(record, "end_ns")
-            key = (fields.text(record, "run_id") or "", process or str(file))
-            if key not in self._writers or (not process and record["type"] == "session_start"):  # as in usematcha
-                self._writers[key] = _Writer(file, time)
-                if len(self._writers) > _MOST_WRITERS:
-                    del self._writers[min(self._writers, key=lambda key: self._writers[key].wrote_at)]
-            self._writers[key].add(record, time)
+        key = (record.run_id or "", record.process or str(file))
+        is_usematcha_start = not record.process and isinstance(record, SessionStartRecord)
+        if key not in self._processes or is_usematcha_start:
+            self._processes[key] = _Process(file, record.time_s)
+        self._processes[key].add(record)
+        if len(self._processes) > _MOST_PROCESSES:
+            del self._processes[min(self._processes, key=lambda key: self._processes[key].wrote_at)]
 
     def forget(self, file: Path) -> None:
-        self.problem = None
-        self._writers = {key: writer for key, writer in self._writers.items() if writer.file != file}
+        """Drop what came from a file that has been replaced."""
+        self._processes = {key: process for key, process in self._processes.items() if process.file != file}
 
     def run(self, now: float) -> Run:
-        if not self._writers:
+        """Describe the latest run as it stands at a Unix time."""
+        if not self._processes:
             return Run()
-        run_id, writers = self._latest()
-        age_s = max(0.0, now - max(writer.wrote_at for writer in writers))
-        owners = [writer for writer in writers if writer.has_totals]
-        stepping = [writer for writer in writers if writer.steps]
-        patience_s = _SILENCE_S + 2 * max((writer.steps[-1].duration_s or 0.0 for writer in stepping), default=0.0)
-        run = Run("silent" if age_s > patience_s else "running", run_id=run_id, age_s=age_s)
-        if owners and all(owner.finished for owner in owners):
-            run = run._replace(state="finished")
-        if stepping:
-            latest = max((writer.steps[-1] for writer in stepping), key=lambda step: step.end)
-            run = run._replace(step=latest.number)
-            stepping = [writer for writer in stepping if writer.steps[-1].end >= latest.end - patience_s]
-            with self._skipping_nonsense():
-                run = _with_latest_step(run, stepping)
-        return run
+        run_id, processes = self._latest_run()
+        age_s = max(0.0, now - max(process.wrote_at for process in processes))
+        owners = [process for process in processes if process.has_totals]
+        stepping = [process for process in processes if process.steps]
+        silence_s = _SILENCE_S + 2 * max((process.last_step.duration_s or 0.0 for process in stepping), default=0.0)
+        is_finished = owners and all(owner.finished for owner in owners)
+        run = Run("finished" if is_finished else "silent" if age_s > silence_s else "running", None, run_id, age_s)
+        if not stepping:
+            return run
+        latest = max((process.last_step for process in stepping), key=lambda step: step.time_s)
+        still_stepping = [process for process in stepping if process.last_step.time_s >= latest.time_s - silence_s]
+        return _with_step_figures(run._replace(step=latest.step), still_stepping)
 
-    @contextlib.contextmanager
-    def _skipping_nonsense(self) -> Iterator[None]:
-        try:
-            yield
-        except FieldError as error:
-            self.problem = f"skipped a record: {error}"
-
-    def _latest(self) -> tuple[str, list[_Writer]]:
-        """Of runs that write side by side, the one that began last, so that the screen does not flit between them."""
-        runs: dict[str, list[_Writer]] = collections.defaultdict(list)
-        for (run_id, _), writer in self._writers.items():
-            runs[run_id].append(writer)
-        newest = max(writer.wrote_at for writer in self._writers.values())
-        current = [run_id for run_id, its in runs.items() if max(w.wrote_at for w in its) >= newest - _SILENCE_S]
-        run_id = max(current, key=lambda run_id: max(writer.began for writer in runs[run_id]))
-        # Ids are reused, and jobs restarted.
-        launch = max((writer.began for writer in runs[run_id] if writer.is_first_on_host), default=-math.inf)
-        return run_id, [w for w in runs[run_id] if w.wrote_at > launch or w.began >= launch]
+    def _latest_run(self) -> tuple[str, list[_Process]]:
+        """Of runs that write side by side it is the one that began last, so that the screen keeps to one."""
+        runs: dict[str, list[_Process]] = collections.defaultdict(list)
+        for (run_id, _), process in self._processes.items():
+            runs[run_id].append(process)
+        newest = max(process.wrote_at for process in self._processes.values())
+        current = [run_id for run_id, its in runs.items() if max(p.wrote_at for p in its) >= newest - _SILENCE_S]
+        run_id = max(current, key=lambda run_id: max(process.began for process in runs[run_id]))
+        # Ids are reused and jobs restarted, so only the processes of the latest launch count.
+        launch = max((process.began for process in runs[run_id] if process.is_first_on_host), default=-math.inf)
+        return run_id, [process for process in runs[run_id] if process.wrote_at > launch or process.began >= launch]
 
 
-def _with_latest_step(run: Run, stepping: Sequence[_Writer]) -> Run:
+def _with_step_figures(run: Run, stepping: Sequence[_Process]) -> Run:
     """Adds the figures of the latest step that every rank has written, with each GPU counted once."""
-    are_known = all(writer.hostname is not None for writer in stepping)
-    claims = [
-        (writer.gpus.get(index, writer.place(index)) if are_known else f"{writer.file}/{index}", writer, index)
-        for writer in sorted(stepping, key=lambda writer: writer.steps[-1].end)
-        for index in writer.stepping_gpus()
-    ]
-    holders = {key: (writer, index) for key, writer, index in claims}
-    number = min(writer.steps[-1].number for writer, _ in holders.values())
-    steps = {writer: _holding(writer, number) for writer, _ in holders.values()}
-    joules = [_joules_per_step(step, index, writer) for writer, index in holders.values() if (step := steps[writer])]
+    hosts_are_known = all(process.hostname is not None for process in stepping)
+
+    def key_of(process: _Process, index: int) -> str:
+        if not hosts_are_known:
+            return index_key(str(process.file), index)
+        return process.gpu_keys.get(index) or index_key(process.hostname, index)
+
+    by_time = sorted(stepping, key=lambda process: process.last_step.time_s)
+    claims = [(process, index) for process in by_time for index in process.stepping_gpus]
+    gpus = {key_of(*claim): claim for claim in claims}  # the process that stepped last speaks for a GPU
+    number = min(_number(process.last_step) for process, _ in gpus.values())
+    records = {process: process.record_of(number) for process, _ in gpus.values()}
+    joules = [_joules_per_step(records[process], index, process) for process, index in gpus.values()]
     # Without their first records, two ranks that both say GPU 0 may have one GPU or two.
-    is_whole = len(joules) == len(holders) and all(joules) and (are_known or len(holders) == len(claims))
-    shown = [step for step in steps.values() if step]
-    logged = next(filter(None, (fields.mapping(step.record, "train_metrics") for step in shown)), {})
+    is_whole = all(joules) and (hosts_are_known or len(gpus) == len(claims))
+    steps = [record for record in records.values() if record]
+    logged = next((step.train_metrics for step in steps if step.train_metrics), {})
     return run._replace(
-        energy_per_step_j=sum(filter(None, joules)) if is_whole else None,
-        step_gpus=len(holders) if is_whole else None,
-        step_duration_s=max((step.duration_s or 0.0) / step.gap for step in shown) or None,
-        train_metrics={name: v for name, v in logged.items() if type(v) in (int, float) and abs(v) < 1e300},
-        gpu_keys=frozenset(holders),
+        energy_per_step_j=sum(joules) if is_whole else None,
+        step_gpus=len(gpus) if is_whole else None,
+        step_duration_s=max((step.duration_s or 0.0) / _count(step) for step in steps) or None,
+        train_metrics={name: value for name, value in logged.items() if math.isfinite(value)},
+        gpu_keys=frozenset(gpus),
     )
 
 
-def _holding(writer: _Writer, number: int) -> _Step | None:
-    for step in reversed(writer.steps):
-        if step.number - step.gap < number <= step.number:
-            return step
-    return None
+def _joules_per_step(step: StepRecord | None, index: int, process: _Process) -> float:
+    """One GPU's part of a step, or 0 if it has no sound figure."""
+    if step is None or step.warmup or step.incomplete:
+        return 0.0
+    if step.gpus:
+        return next((gpu.energy_j or 0.0 for gpu in step.gpus if gpu.idx == index), 0.0) / _count(step)
+    return (step.energy_j or 0.0) / _count(step) / len(process.stepping_gpus)
 
 
-def _joules_per_step(step: _Step, index: int, writer: _Writer) -> float | None:
-    record = step.record
-    if fields.flag(record, "warmup") or fields.flag(record, "incomplete"):
-        return None
-    if gpus := dict(fields.gpus(record)):
-        return (fields.amount(gpus.get(index, {}), "energy_j") or 0.0) / step.gap
-    return (fields.amount(record, "energy_j") or 0.0) / step.gap / len(writer.stepping_gpus())
+def _number(step: StepRecord) -> int:
+    return step.step or 0  # only numbered steps are kept
+
+
+def _count(step: StepRecord) -> int:
+    return step.step_gap or 1

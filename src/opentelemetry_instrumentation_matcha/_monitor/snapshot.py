@@ -1,4 +1,4 @@
-"""All that the monitor knows at one moment. None is unknown."""
+"""The types of what the monitor knows at one moment. In all of them, None is unknown."""
 
 from __future__ import annotations
 
@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from .._devices import Details, Identity, Status
+from .._analysis.peers import straggles
+from .._devices.base import Details, Identity, Status
 
 Problem = Literal["lost", "no answer"]
 Series = Sequence[float | None]
@@ -14,6 +15,8 @@ Series = Sequence[float | None]
 
 
 class Process(NamedTuple):
+    """A process that is using a device."""
+
     pid: int
     user: str | None = None
     command: str | None = None
@@ -25,7 +28,7 @@ class Process(NamedTuple):
 
 @dataclass(frozen=True)
 class Gpu:
-    """Or a TPU."""
+    """The state of one GPU or TPU."""
 
     index: int
     identity: Identity | None = None
@@ -40,7 +43,14 @@ class Gpu:
     processes: Sequence[Process] = ()
     idle: bool = False
     deviation: float | None = None  # from the median of its peers, as a fraction
-    straggler: bool = False
+
+    @property
+    def straggler(self) -> bool:
+        return straggles(self.deviation)
+
+    @property
+    def power_limit_w(self) -> float | None:
+        return self.status.power_limit_w
 
     @property
     def kind(self) -> str:
@@ -52,6 +62,8 @@ class Gpu:
 
 
 class Host(NamedTuple):
+    """The use of the host's CPUs and memory."""
+
     cpu_count: int | None = None
     cpu_utilization: float | None = None  # 1 is every core
     load_average: float | None = None
@@ -60,6 +72,8 @@ class Host(NamedTuple):
 
 
 class Run(NamedTuple):
+    """How far the followed run has come."""
+
     state: Literal["waiting", "running", "silent", "finished"] = "waiting"
     problem: str | None = None
     run_id: str | None = None
@@ -74,6 +88,8 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
+    """Everything that one screen, page or line of JSON shows. Its properties are totals over the devices."""
+
     time: float  # Unix
     hostname: str
     elapsed_s: float  # the time that the energies cover
@@ -82,6 +98,7 @@ class Snapshot:
     run: Run | None = None
     problem: str | None = None  # why devices are missing
     is_ready: bool = True  # the sensors and the run file have had time to give their first figures
+    reads_tensorcores: bool = False
     peak_power_w: float | None = None
     second: int = 0  # the number of the latest in the history
     history: Mapping[str | int, Series] = field(default_factory=dict)  # by quantity, and each GPU's power by its index
@@ -92,12 +109,12 @@ class Snapshot:
 
     @property
     def power_w(self) -> float | None:
-        """Unknown while a GPU does not answer, since the others would pass for all."""
+        """The total, which is unknown while a GPU does not answer, since the others would pass for all."""
         return None if any(gpu.problem for gpu in self.gpus) else total(gpu.power_w for gpu in self.gpus)
 
     @property
     def power_limit_w(self) -> float | None:
-        limits = [gpu.status.power_limit_w for gpu in self.gpus if gpu.power_w]
+        limits = [gpu.power_limit_w for gpu in self.gpus if gpu.power_w]
         return total(limits) if all(limits) else None
 
     @property
@@ -122,14 +139,17 @@ class Snapshot:
 
 
 def total(values: Iterable[float | None]) -> float | None:
+    """Add up the values that are known."""
     known = [value for value in values if value is not None]
     return sum(known) if known else None
 
 
 def mean(values: Iterable[float | None]) -> float | None:
+    """Average the values that are known."""
     known = [value for value in values if value is not None]
     return sum(known) / len(known) if known else None
 
 
 def share(part: float | None, whole: float | None) -> float | None:
+    """Divide a part by its whole, if both are known."""
     return part / whole if part is not None and whole else None

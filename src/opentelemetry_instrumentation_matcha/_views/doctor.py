@@ -7,8 +7,8 @@ from .._doctor.devices import CheckedDevice, Hardware
 from .._doctor.exports import TEST_NAME, Delivery
 from .._doctor.findings import Finding, describe
 from .._doctor.sensors import CheckedReading, CheckedSensor
+from .._messages import counted
 from .document import Block, Document, Fields, Group, Indented, Lines, Section
-from .figures import counted
 
 WIDTH = 100  # whatever the terminal's, since the report gets pasted into bug reports
 _LABEL_WIDTH = 11  # for "simulated", the longest label

@@ -1,17 +1,19 @@
-"""A snapshot as one JSON object, with the run file's names. Its keys are a promise: docs/monitor.md lists them."""
+"""Writes a snapshot as JSON, with the run file's names. The keys are a promise, and the manual lists them."""
 
 from __future__ import annotations
 
 import json
 from datetime import datetime, timezone
 
-from .._outputs.records import Fields, known
-from .snapshot import Gpu, Run, Snapshot
+from ..._monitor.snapshot import Gpu, Run, Snapshot
+
+_Fields = dict[str, object]
 
 
-def as_json(snapshot: Snapshot) -> str:
+def snapshot_json(snapshot: Snapshot) -> str:
+    """Write a snapshot as one line of JSON, in which whatever is unknown is absent."""
     time = datetime.fromtimestamp(snapshot.time, timezone.utc)
-    fields: Fields = {
+    fields: _Fields = {
         "ts": time.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
         "hostname": snapshot.hostname,
         "duration_s": snapshot.elapsed_s,
@@ -27,10 +29,10 @@ def as_json(snapshot: Snapshot) -> str:
     return json.dumps(_tidy(fields), separators=(",", ":"))
 
 
-def _gpu(gpu: Gpu) -> Fields:
+def _gpu(gpu: Gpu) -> _Fields:
     identity, status, details = gpu.identity, gpu.status, gpu.details
     has_process_list = gpu.processes or status.pids is not None
-    fields: Fields = {
+    fields: _Fields = {
         "idx": gpu.index,
         "uuid": identity and identity.uuid,
         "name": identity and identity.model,
@@ -57,9 +59,10 @@ def _gpu(gpu: Gpu) -> Fields:
     return _tidy(fields)
 
 
-def _run(run: Run) -> Fields:
+def _run(run: Run) -> _Fields:
     return _tidy({**run._asdict(), "train_metrics": dict(run.train_metrics) or None, "gpu_keys": None})
 
 
-def _tidy(fields: Fields) -> Fields:
-    return {name: round(value, 4) if isinstance(value, float) else value for name, value in known(fields).items()}
+def _tidy(fields: _Fields) -> _Fields:
+    known = {name: value for name, value in fields.items() if value is not None}
+    return {name: round(value, 4) if isinstance(value, float) else value for name, value in known.items()}
