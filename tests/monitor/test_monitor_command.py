@@ -108,16 +108,21 @@ def test_a_plain_terminal_gets_ascii_and_no_colour_until_ctrl_c(tmux, host):
     stop(tmux, host, monitor, "C-c", 0)
 
 
-def test_a_pipe_gets_pages_with_no_codes_while_one_gpu_hangs(jobs, host):
-    monitor = jobs.start(MATCHA, "monitor", "--gpus", "all", "--interval", "500", FORCE_COLOR="1")
+def test_a_pipe_gets_pages_with_no_codes_while_gpus_hang_and_psutil_is_missing(jobs, host):
+    (jobs.folder / "psutil.py").write_text("raise ImportError")
+    host.gpus[0].pids[0], host.gpus[7].hung = 4242, True
+    command = [MATCHA, "monitor", "--gpus", "all", "--interval", "250"]
+    monitor = jobs.start(*command, FORCE_COLOR="1", PYTHONPATH=str(jobs.folder))
     lines = iter(monitor.stdout)
     seen = [next(lines)]
     host.gpus[3].hung = True
-    while "NO ANSWER" not in seen[-1]:
+    while not re.match("  3 .*NO ANSWER", seen[-1]):
         seen.append(next(lines))
     assert re.match(r"  4 .* (59|6[0-2])\d/650W", next(lines))
+    assert re.search(r"\n  5 .*STRAGGLER\n.*\n  7 .*NO ANSWER\n.*\n.*\n  0  4242 +18.0G", "".join(seen))
     monitor.stdout.close()
-    assert (monitor.wait(60), monitor.stderr.read()) == (0, "")
+    assert monitor.wait(60) == 0
+    assert re.fullmatch(r"matcha: .* need psutil; run `.*'psutil>=.*\n", monitor.stderr.read())
     assert all(line[:-1].isprintable() for line in seen)
     assert not any(gpu.main_thread_calls for gpu in host.gpus)
 
@@ -142,24 +147,16 @@ def test_it_follows_a_real_job_and_leaves_it_its_gpus(jobs, host):
     monitor = jobs.start(MATCHA, "monitor", "--json", "--interval", "250", "run.jsonl", MATCHA_RUN_ID=jobs.run_id)
     snapshots = map(json.loads, monitor.stdout)
     assert next(snapshots)["run"]["state"] == "waiting"
-    script = jobs.script("import time\nfor n in range(1, 9): print('step', n, 'loss: 2.5'); time.sleep(0.2)")
+    script = jobs.script("import time\nfor n in range(1, 5): print('step', n, 'loss: 2.5'); time.sleep(0.2)")
     jobs.run(MATCHA, "wrap", "--output", "run.jsonl", "--run-id", jobs.run_id, sys.executable, script)
     run = next(snapshot["run"] for snapshot in snapshots if snapshot["run"]["state"] == "finished")
     last = jobs.records("step")[-1]
-    assert (run["step"], run["step_gpus"], run["train_metrics"]) == (8, 8, {"loss": 2.5})
+    assert (run["step"], run["step_gpus"], run["train_metrics"]) == (4, 8, {"loss": 2.5})
     assert run["energy_per_step_j"] == pytest.approx(last["energy_per_step_j"], abs=0.01)
     assert len(jobs.records("session_end")[0]["gpus"]) == 8
     monitor.send_signal(signal.SIGINT)
     assert all(snapshot["gpus"] for snapshot in snapshots)  # to the end, nothing but JSON
     assert monitor.wait(60) == 0
-
-
-def test_without_the_extra_processes_have_only_their_ids(jobs, host):
-    (jobs.folder / "psutil.py").write_text("raise ImportError")
-    host.gpus[0].pids[0], host.gpus[7].hung = 4242, True
-    once = jobs.run(MATCHA, "monitor", "--once", PYTHONPATH=str(jobs.folder))
-    assert re.search(r"\n  5 .*STRAGGLER\n.*\n  7 .*NO ANSWER\n.*\n.*\n  0  4242 +18.0G", once.stdout)
-    assert "'psutil>=" in once.stderr
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar
 
 from .._devices.base import Device, DeviceError, UnsupportedError
-from .._meter.power import FASTEST_POLL_S, SPARSE_SPACING_S
+from .._meter.sampler import FASTEST_POLL_S, SPARSE_SPACING_S
 
 _T = TypeVar("_T")
 
