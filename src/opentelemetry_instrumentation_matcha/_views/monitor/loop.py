@@ -27,7 +27,7 @@ _KEYS: dict[str, _Request] = {"q": "quit", "p": "switch", "\x0c": "redraw"}
 _SCREEN_SIGNALS: dict[str, _Request] = {"SIGWINCH": "redraw", "SIGTSTP": "suspend"}
 _ENDING_SIGNALS = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT")
 _SIGNAL_CHECK_S = 0.5  # a signal that lands on another thread does not end the main thread's wait
-_PIPE_WIDTH = 160  # room for every column of the table of devices
+_PIPE_WIDTH = 160  # a pipe has no width, and this holds the table of devices with little left out
 
 
 def show(monitor: Monitor, *, once: bool, as_json: bool) -> int:

@@ -91,8 +91,8 @@ def _is_known(cells: Iterable[Line]) -> bool:
 
 # The table of devices
 
-_STATUS_WIDTH, _ROOMY_STATUS_WIDTH = len("STRAGGLER thermal"), len("STRAGGLER thermal, ...")
-_SHORTEST_TREND, _LONGEST_TREND = len("POWER, LAST 15s"), 120  # in seconds, and in columns
+_STATUS_WIDTH, _ROOMY_STATUS_WIDTH = 17, 22  # "STRAGGLER thermal" fits the first; a wide screen can spare more
+_SHORTEST_TREND, _LONGEST_TREND = len("POWER, LAST 15s"), 120  # a column for each second, up to two minutes
 _HOT_C = 85  # about where GPUs begin to throttle
 _THROTTLE_NAMES = {
     "hardware_thermal": "thermal",

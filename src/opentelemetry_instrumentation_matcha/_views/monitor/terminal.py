@@ -1,4 +1,4 @@
-"""The monitor's hold on standard output: plain writing, and the live screen with its keyboard."""
+"""Writes the monitor's output: plainly to standard output, or to a live screen whose keyboard it also reads."""
 
 from __future__ import annotations
 
