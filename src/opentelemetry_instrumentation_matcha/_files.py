@@ -22,15 +22,35 @@ class CutOffError(FileError):
     """A gzipped file ends early. Every whole line before the cut has been handed over."""
 
 
+class _LenientGzipFile(gzip.GzipFile):
+    """Ends where the gzip data does, whatever follows."""
+
+    _has_ended = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        return b"".join(iter(self.read1, b"")) if size is None or size < 0 else self.read1(size)
+
+    def read1(self, size: int = -1) -> bytes:
+        try:
+            return b"" if self._has_ended else super().read1(size)
+        except gzip.BadGzipFile as error:
+            if not str(error).startswith("Not a gzipped file"):
+                raise
+            self._has_ended = True
+            return b""
+
+
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[io.TextIOWrapper]:
+def open_text(path: Path, *, ignore_trailing_bytes: bool = False) -> Iterator[io.TextIOWrapper]:
     """Open a file or pipe as text, whether it is plain or gzipped, and in UTF-8 or UTF-16.
 
     Any line ending reads as a newline. A failure to open or to read the file is raised as `FileError`.
+    So are bytes that follow the gzip data, unless they are to be ignored, as `gzip -d` does.
     """
+    gunzip = _LenientGzipFile if ignore_trailing_bytes else gzip.GzipFile
     try:
         with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
+            stream = gunzip(fileobj=file) if file.peek(2).startswith(GZIP_MAGIC) else file
             with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace") as text:
                 yield text
     except EOFError as error:

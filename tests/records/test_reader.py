@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from opentelemetry_instrumentation_matcha._analysis.summary import Split, summarize_runs
-from opentelemetry_instrumentation_matcha._records import lines, shortcut
+from opentelemetry_instrumentation_matcha._records import lines
 from opentelemetry_instrumentation_matcha._records.reader import RunFileError, find_files, read_records
 from support.runfiles import Recording, as_text, write
 
@@ -214,24 +214,6 @@ class TestBothFormats:
         for paths, count in [(files[:2], 1), (files, 2), (files[:2] * 2, 2), ([*files[:2], tmp_path / "y"], 2)]:
             found = [(run.hostnames, run.total_energy_j, run.energy_per_step_j) for run in summarize(*paths)]
             assert found == [(("a", "b"), 80, 20)] * count
-
-    @pytest.mark.parametrize("separators", [(",", ":"), (", ", ": ")], ids=["compact", "spaced"])
-    def test_the_shortcut_changes_no_figure(self, file, usematcha, separators, monkeypatch):
-        run = Recording(gpus=(0, 1), usematcha=usematcha)
-        for step in range(3000):
-            metrics = {"loss": (step - 900) * 1e-7, "step": step} | ({"val": step} if step % 7 == 0 else {})
-            joules = None if step % 101 == 0 else {0: 10 + step % 13, 1: 9.5 + step / 64}
-            run.step(joules, gap=1 + step % 3, number=step - (step % 50 == 49), train_metrics=metrics)
-            if step % 2 and not usematcha:
-                run.energy(lambda index, step=step: {"throttled": ["power_cap", "other"][: (step + index) % 3]})
-        file.write_text("".join(json.dumps(record, separators=separators) + "\n" for record in run.records))
-        decoded, learn = [], shortcut.Shortcut.learn
-        monkeypatch.setattr(shortcut.Shortcut, "learn", lambda *given: decoded.append(learn(*given)))
-        fast = summarize(file)
-        assert len(decoded) < 1000
-        monkeypatch.setattr(shortcut.Shortcut, "take", lambda *_: False)
-        assert fast == (slow := summarize(file))
-        assert fast[0].steps.max_gpu_deviation == slow[0].steps.max_gpu_deviation
 
 
 class TestUsematchaFiles:

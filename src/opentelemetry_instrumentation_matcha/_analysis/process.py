@@ -1,30 +1,51 @@
-"""What one process wrote, gathered from its records."""
+"""What one process wrote, gathered from its records into arrays, so that a million steps fit in memory."""
 
 from __future__ import annotations
 
 import bisect
 import collections
+import json
 import math
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from .._records import fields
-from .._records.fields import FieldError, Fields
-from .step_log import GpuColumns, StepLog, UsematchaStepLog, extend_from_text
+from .._energy.tariff import Tariff
+from .._records.model import SHORTEST_UUID as SHORTEST_UUID  # MOVED
+from .._records.model import (
+    EnergyRecord,
+    GpuEnergy,
+    GpuInfo,
+    GpuReading,
+    GpusRecord,
+    KernelsRecord,
+    MetricRecord,
+    PhasesRecord,
+    Record,
+    RecordError,
+    SessionEndRecord,
+    SessionStartRecord,
+    SpanRecord,
+    StartRecord,
+    StepRecord,
+)
+from .details import GpuState, KernelLog, PhaseTotals, SpanLog
 
-SHORTEST_UUID = 32  # shorter ids, such as apple-gpu-0, repeat from host to host
-_WIDEST_INTERPOLATION_S = 5.0
+_WIDEST_INTERPOLATION_S = 5.0  # running totals come about a second apart, so a wider gap means that some are missing
 
 
 class Gpu(NamedTuple):
+    """One of a process's GPUs."""
+
     key: str  # equal for the same device in any process
     name: str
 
 
 class GpuTotal(NamedTuple):
+    """One GPU's part of a process's total."""
+
     energy_j: float
     avg_power_w: float | None = None
     peak_power_w: float | None = None
@@ -32,7 +53,7 @@ class GpuTotal(NamedTuple):
 
 @dataclass(frozen=True)
 class Total:
-    """From a `session_end`, or from an `energy` record."""
+    """What a process's GPUs have used, from its `session_end` or else its last `energy` record."""
 
     energy_j: float | None
     duration_s: float
@@ -42,116 +63,142 @@ class Total:
     incomplete: bool
 
 
-class StepBatch(NamedTuple):
-    """Many measured step records, as columns of text that is known to be valid."""
+class GpuColumns:
+    """A column of joules for each GPU index, with a row for each record. NaN is unknown."""
 
-    fields: Mapping[str, Sequence[str]]
-    gpu_energy_j: Mapping[int, Sequence[str]]
-    metrics: Mapping[str, Sequence[str]]
-    end: float
+    def __init__(self, typecode: str) -> None:
+        self._columns: dict[int, array[float]] = collections.defaultdict(lambda: array(typecode))
+        self._rows = 0
+
+    def add(self, gpus: Iterable[GpuEnergy | GpuReading]) -> float:
+        """Add a row, and return the share of its energy that is no repeat, as it is after usematcha's `--gpus 0,0`."""
+        row, listed_j, repeated_j = self._rows, 0.0, 0.0
+        self._rows += 1
+        for gpu in gpus:
+            if (joules := gpu.energy_j) is None:
+                continue
+            listed_j += joules
+            column = self._columns[gpu.idx]
+            if len(column) == row:
+                column.append(joules)
+            elif len(column) > row:
+                repeated_j += joules
+            else:
+                _pad(column, row).append(joules)
+        return 1 - repeated_j / listed_j if repeated_j else 1.0
+
+    def by_index(self) -> dict[int, array[float]]:
+        """Return the columns, all of one length."""
+        return {index: _pad(column, self._rows) for index, column in self._columns.items()}
 
 
-class EnergyBatch(NamedTuple):
-    """Likewise for energy records, of which a later one will follow."""
+class StepLog:
+    """One process's step records, with a row for each. Times are in Unix seconds."""
 
-    duration_s: Sequence[str]
-    gpus: Mapping[str, Mapping[int, Sequence[str]]]  # by field, and then by index
+    def __init__(self) -> None:
+        self.counts = array("q")  # of the steps in each record
+        self.energy_j = array("d")  # NaN for a warm-up, and where it is unknown
+        self.gpu_energy_j = GpuColumns("f")  # only their ratios are used
+        self.start = math.inf
+        self.measured_from = math.inf  # the start of the first record that is no warm-up
+        self.end = -math.inf
 
-
-Handlers = dict[str, Callable[[Any, Fields], None]]
+    def add(self, record: StepRecord) -> None:
+        """Add a row. Raises RecordError."""
+        self.end = record.time_s
+        duration_s, joules, warmup = record.duration_s or 0.0, record.energy_j, record.warmup
+        if duration_s < 0:
+            raise RecordError(f'"duration_s" must be a finite number that is not negative, not {duration_s:g}')
+        if self.measured_from == math.inf:
+            self.start = min(self.start, self.end - duration_s)
+            self.measured_from = math.inf if warmup else self.end - duration_s
+        share = self.gpu_energy_j.add(() if warmup else record.gpus)
+        self.energy_j.append(math.nan if warmup or joules is None else joules * share)
+        self.counts.append(record.step_count)
 
 
 class Process:
-    def __init__(self, start: Fields, file: Path) -> None:
-        self.file = file  # the first, if it has parts
-        self.run_id = fields.text(start, "run_id") or ""
-        self.id = fields.text(start, "process")  # usematcha's have none
-        self.is_owner = start["type"] == "session_start"
-        self.owner_span_id = fields.text(start, "span_id")
-        self.hostname = fields.text(start, "hostname") or ""
-        self.rank = fields.count(start, "rank")
-        self.attempt = fields.count(start, "attempt") or 0
-        self.part = fields.count(start, "part") or 1
-        labels = fields.mapping(start, "labels")
-        self.labels = {key: value for key in labels if (value := fields.text(labels, key)) is not None}
-        self.energy_source = fields.text(start, "energy_source")
-        self.start = fields.moment(start, "start_ns")
-        self.finished = False
-        self.total: Total | None = None
-        self.steps = StepLog() if self.id else UsematchaStepLog()
+    """All that is known of one process of a run. Times are in Unix seconds.
+
+    Args:
+        start: Its first record.
+        file: The file that this is in.
+        detailed: Whether to keep the details too. A summary needs none of them, and they take much of the memory.
+    """
+
+    def __init__(self, start: StartRecord, file: Path, *, detailed: bool) -> None:
+        self.file = file
+        self.run_id = start.run_id or ""
+        self.id = None if start.is_usematcha else start.process
+        self.is_owner = isinstance(start, SessionStartRecord)
+        self.owner_span_id = start.span_id
+        self.hostname = start.hostname or ""
+        self.rank = start.rank
+        self.attempt = start.attempt or 0
+        self.part = start.part or 1  # the latest that has been read
+        self.command = start.cmd
+        self.labels = start.labels
+        self.energy_source = start.energy_source
+        self.start = start.time_s
+        self.gpus: dict[int, Gpu] = {}  # by index
+        self.ever_listed: dict[int, Gpu] = {}  # with those that it has since given up
+        self.steps = StepLog()
         self.metrics: dict[str, array[float]] = collections.defaultdict(lambda: array("d"))
-        self.gpus: dict[int, Gpu] = {}
-        self.ever_listed: dict[int, Gpu] = {}
+        # One row for each running total, and one for the final total.
         self.running_s = array("d")
         self.running_j = GpuColumns("d")
-        self.add_gpus(start)
-
-    @classmethod
-    def handlers(cls) -> Handlers:
-        """The method for each type of record that it reads."""
-        return {
-            "step": cls.add_step,
-            "span": cls.add_span,
-            "energy": cls.add_energy,
-            "metric": cls.add_metric,
-            "gpus": cls.add_gpus,
-            "session_end": cls.add_end,
-        }
+        self.total: Total | None = None
+        # These are known once it has finished.
+        self.finished = False
+        self.tariff = Tariff()
+        self.exit_code: int | None = None
+        self.is_shared = False
+        # The rest are the details. The first three have a row for each step record.
+        self._detailed = detailed
+        self.step_numbers, self.step_ends, self.step_seconds = array("d"), array("d"), array("d")
+        self.warmup_j = 0.0
+        self.loss_times: dict[str, array[float]] = collections.defaultdict(lambda: array("d"))  # of its `metrics`
+        self.states: dict[int, GpuState] = collections.defaultdict(GpuState)  # by GPU index
+        self.spans: dict[int, SpanLog] = collections.defaultdict(SpanLog)  # by GPU index
+        self.phases = PhaseTotals()
+        self.kernels = KernelLog()
+        self._set_gpus(start.gpus)
 
     @property
     def end(self) -> float:
         """The last moment that its records reach."""
         return max(self.start + (self.total.duration_s if self.total else 0.0), self.steps.end)
 
+    def add(self, record: Record) -> None:
+        """Take in the process's next record. Raises RecordError."""
+        match record:
+            case StepRecord():
+                self._add_step(record)
+            case EnergyRecord() if not self.finished:
+                self._add_running_total(record)
+            case SpanRecord() if self._detailed and record.role != "phase":  # `phases` records have those
+                self._add_span(record)
+            case MetricRecord() if record.name and record.value is not None:
+                self._add_metrics({record.name: record.value}, record)
+            case PhasesRecord() if self._detailed:
+                self.phases = PhaseTotals.from_record(record)
+            case KernelsRecord() if self._detailed:
+                self.kernels.add(record)
+            case GpusRecord():
+                self._set_gpus(record.gpus)
+            case SessionEndRecord():
+                self._finish(record)
+
     def gpu_key(self, index: int) -> str:
+        """Return the key by which every process knows the GPU of this index."""
         return self.ever_listed[index].key if index in self.ever_listed else f"{self.hostname}/{index}"
 
-    def add_gpus(self, record: Fields) -> None:
-        self.gpus = {}
-        for index, gpu in fields.gpus(record):
-            uuid = fields.text(gpu, "uuid") or ""
-            is_unique = len(uuid) >= SHORTEST_UUID and self.energy_source != "simulated"
-            key = uuid if is_unique else f"{self.hostname}/{uuid or index}"
-            self.gpus[index] = Gpu(key, fields.text(gpu, "name") or "unknown")
-        self.ever_listed |= self.gpus
-
-    def add_step(self, record: Fields) -> None:
-        self.steps.add(record)
-        metrics = fields.mapping(record, "train_metrics")
-        for name in metrics:
-            if (value := fields.number(metrics, name)) is not None:
-                self.metrics[name].append(value)
-
-    def add_steps(self, batch: StepBatch) -> None:
-        self.steps.extend(batch.fields, batch.gpu_energy_j, batch.end)
-        for name, column in batch.metrics.items():
-            extend_from_text(self.metrics[name], column)
-
-    def add_span(self, record: Fields) -> None:
-        """No total needs spans. But they can be most of a file, and only a handled type takes the shortcut."""
-
-    def add_metric(self, record: Fields) -> None:
-        name, value = fields.text(record, "name"), fields.number(record, "value")
-        if name and value is not None:
-            self.metrics[name].append(value)
-
-    def add_energy(self, record: Fields) -> None:
-        if not self.finished:
-            self._add_total(record, "running_energy_j")
-
-    def add_energies(self, batch: EnergyBatch) -> None:
-        if not self.finished:
-            extend_from_text(self.running_s, batch.duration_s)
-            self.running_j.extend(len(batch.duration_s), batch.gpus.get("energy_j", {}))
-
-    def add_end(self, record: Fields) -> None:
-        if self.finished:
-            raise FieldError("a second session_end for one session_start")
-        self._add_total(record, "total_energy_j")
-        self.finished = True
+    def is_peer_of(self, other: Process) -> bool:
+        """Say whether they are on different hosts or have different ranks, and so could belong to one launch."""
+        return self.hostname != other.hostname or (None not in (self.rank, other.rank) and self.rank != other.rank)
 
     def energy_until(self, time: float) -> float | None:
-        """What the GPUs of its total had used when steps began, or None without running totals close on both sides."""
+        """Estimate what its GPUs had used when steps began, or None without running totals close on both sides."""
         elapsed_s, times = time - self.start, self.running_s
         if not self.id or not self.total:
             return None
@@ -176,24 +223,78 @@ class Process:
             return max(before_j, after_j - watts * (times[after] - elapsed_s))
         return before_j + (after_j - before_j) * (elapsed_s - before_s) / (times[after] - before_s)
 
-    def _add_total(self, record: Fields, name: str) -> None:
-        listed = fields.gpus(record)
+    def _set_gpus(self, gpus: Iterable[GpuInfo]) -> None:
+        self.gpus = {}
+        for gpu in gpus:
+            uuid = gpu.uuid or ""
+            is_unique = len(uuid) >= SHORTEST_UUID and self.energy_source != "simulated"
+            self.gpus[gpu.idx] = Gpu(uuid if is_unique else f"{self.hostname}/{uuid or gpu.idx}", gpu.name or "unknown")
+        self.ever_listed |= self.gpus
+
+    def _add_step(self, record: StepRecord) -> None:
+        self.steps.add(record)
+        if record.train_metrics:
+            self._add_metrics(record.train_metrics, record)
+        if self._detailed:
+            self.step_numbers.append(math.nan if record.step is None else record.step)
+            self.step_ends.append(self.steps.end)
+            self.step_seconds.append(record.duration_s or 0.0)
+            if record.warmup:
+                self.warmup_j += record.energy_j or 0.0
+
+    def _add_metrics(self, values: Mapping[str, float], record: Record) -> None:
+        for name, value in values.items():
+            if not math.isfinite(value):  # it has no place in a median
+                raise RecordError(f'"{name[:40]}" must be a finite number, not {json.dumps(value)}')
+            self.metrics[name].append(value)
+            if self._detailed and "loss" in name.lower():
+                self.loss_times[name].append(record.time_s)
+
+    def _add_span(self, record: SpanRecord) -> None:
+        start, end = record.start_s, record.time_s
+        by_gpu = {gpu.idx: gpu.energy_j for gpu in record.gpus}
+        if not by_gpu and record.energy_j:  # it is for all of the process's
+            by_gpu = dict.fromkeys(self.gpus or [0], record.energy_j / max(1, len(self.gpus)))
+        for index, joules in by_gpu.items():
+            if joules:
+                self.spans[index].add(record.name or "unnamed", start, end, joules)
+
+    def _add_running_total(self, record: EnergyRecord) -> None:
+        joules, share = record.running_energy_j, self._add_row(record)
+        gpus = {gpu.idx: GpuTotal(gpu.energy_j, None, gpu.peak_power_w) for gpu in record.gpus if gpu.energy_j}
+        self.total = Total(joules * share if joules else None, self.running_s[-1], None, None, gpus, incomplete=False)
+        if self._detailed:
+            for gpu in record.gpus:
+                self.states[gpu.idx].add(self.start + self.total.duration_s, gpu)
+
+    def _finish(self, record: SessionEndRecord) -> None:
+        if self.finished:
+            raise RecordError("a second session_end for one session_start")
+        self.finished = True
+        share = self._add_row(record)
         # usematcha writes 0 J where a counter was reset or cannot be read.
-        gpus = {
-            index: GpuTotal(joules, fields.amount(gpu, "avg_power_w"), fields.amount(gpu, "peak_power_w"))
-            for index, gpu in listed
-            if (joules := fields.amount(gpu, "energy_j"))
-        }
-        share = self.running_j.add(listed)
-        joules, duration_s = fields.amount(record, name), fields.amount(record, "duration_s")
-        avg_w, peak_w = fields.amount(record, "avg_power_w"), fields.amount(record, "peak_power_w")
         self.total = Total(
-            energy_j=joules * share if joules else None,
-            duration_s=max(0.0, fields.moment(record, "end_ns") - self.start) if duration_s is None else duration_s,
-            avg_power_w=avg_w * share if avg_w else None,
-            peak_power_w=peak_w if peak_w and share == 1 else None,
-            gpus=gpus,
-            incomplete=fields.flag(record, "incomplete"),
+            energy_j=record.total_energy_j * share if record.total_energy_j else None,
+            duration_s=self.running_s[-1],
+            avg_power_w=record.avg_power_w * share if record.avg_power_w else None,
+            peak_power_w=record.peak_power_w if record.peak_power_w and share == 1 else None,
+            gpus={
+                gpu.idx: GpuTotal(gpu.energy_j, gpu.avg_power_w, gpu.peak_power_w)
+                for gpu in record.gpus
+                if gpu.energy_j
+            },
+            incomplete=record.incomplete,
         )
-        self.running_s.append(self.total.duration_s)
-        self.energy_source = fields.text(record, "energy_source") or self.energy_source
+        self.tariff = Tariff(record.price_per_kwh, record.co2_g_per_kwh, record.pue)
+        self.exit_code, self.is_shared = record.exit_code, bool(record.shared)
+
+    def _add_row(self, record: EnergyRecord | SessionEndRecord) -> float:
+        """Add to the running totals, and return the share of the record's energy that is no repeat."""
+        self.running_s.append(max(0.0, record.time_s - self.start) if record.duration_s is None else record.duration_s)
+        self.energy_source = record.energy_source or self.energy_source
+        return self.running_j.add(record.gpus)
+
+
+def _pad(column: array[float], length: int) -> array[float]:
+    column.extend(array(column.typecode, [math.nan]) * (length - len(column)))
+    return column

@@ -1,4 +1,4 @@
-"""A run's steps, each counted once across ranks and measured on each GPU once."""
+"""Merges the steps of a run's processes, so that each step counts once across ranks, and each GPU once in a step."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .grouping import LAUNCH_SPREAD_S, in_other_seats
+from .._records.model import LAUNCH_SPREAD_S
 from .process import Process
 
 
 class Stretch(NamedTuple):
-    """Processes that stepped side by side."""
+    """A part of a run in which some processes stepped side by side, such as the ranks of one attempt."""
 
     ranks: list[Process]  # the first has the most steps
     rows: array[int]  # the first's records that have an entry in the series
@@ -25,6 +25,8 @@ class Stretch(NamedTuple):
 
 @dataclass
 class StepSeries:
+    """The steps of a whole run, with the energy of all their GPUs."""
+
     total_steps: int = 0  # with warm-ups, and steps whose energy is unknown
     total_j: float = 0.0  # all that any rank measured, without warm-ups
     measured_from: float = math.inf
@@ -36,7 +38,7 @@ class StepSeries:
 
     @functools.cached_property
     def max_gpu_deviation(self) -> float | None:
-        """From the median GPU in any one record, as a fraction. It takes seconds for a long run."""
+        """The furthest that a GPU lay from the median in one record, as a fraction. It is slow for a long run."""
         several = (one for one in self.stretches if len(one.gpu_columns) > 1)
         found = (_deviations(one.ranks[0].steps.counts, one.gpu_columns) for one in several)
         return max(itertools.chain.from_iterable(found), default=None)
@@ -48,6 +50,7 @@ class StepSeries:
 
 
 def merge_steps(processes: Sequence[Process]) -> StepSeries:
+    """Merge the step records of a run's processes into one series."""
     series = StepSeries()
     for ranks in _stretches(processes):
         _add_stretch(series, ranks)
@@ -55,7 +58,7 @@ def merge_steps(processes: Sequence[Process]) -> StepSeries:
 
 
 def _stretches(processes: Sequence[Process]) -> list[list[Process]]:
-    """Processes that step side by side take the same steps. One that steps after another takes more."""
+    """Group the processes that stepped side by side. They took the same steps, while a later group took more."""
     stretches: list[list[Process]] = []
     for process in sorted((one for one in processes if one.steps.counts), key=lambda one: one.steps.start):
         if stretches and _steps_beside(process, stretches[-1]):
@@ -69,18 +72,19 @@ def _steps_beside(new: Process, others: Sequence[Process]) -> bool:
     if new.attempt != others[0].attempt:
         return False
     return any(new.steps.start < other.steps.end for other in others) or (
-        new.steps.start - others[0].steps.start < LAUNCH_SPREAD_S and all(in_other_seats(new, one) for one in others)
+        new.steps.start - others[0].steps.start < LAUNCH_SPREAD_S and all(new.is_peer_of(one) for one in others)
     )
 
 
 def _add_stretch(series: StepSeries, ranks: list[Process]) -> None:
+    """Extend the series by the records of the rank with the most steps, with the other ranks' energy added to each."""
     ranks = sorted(ranks, key=lambda rank: (sum(rank.steps.counts), len(rank.steps.counts)), reverse=True)
     counts = ranks[0].steps.counts
     series.total_steps += sum(counts)
     series.measured_from = min(series.measured_from, ranks[0].steps.measured_from)
     series.stretches.append(stretch := Stretch(ranks, array("I"), {}, []))
     rank_columns = []
-    for rank, own_gpus in _share_out_gpus(ranks).items():
+    for rank, own_gpus in _assign_gpus(ranks).items():
         energy_j = _own_energy(rank, own_gpus)
         stretch.counted_j[rank] = math.fsum(filter(math.isfinite, energy_j))
         series.total_j += stretch.counted_j[rank]
@@ -103,8 +107,8 @@ def _add_stretch(series: StepSeries, ranks: list[Process]) -> None:
         series.energy_j[-1] += carried_j
 
 
-def _share_out_gpus(ranks: Sequence[Process]) -> dict[Process, list[int]]:
-    """Each GPU goes to the rank that measured it for the most steps. Ranks that are left with none are dropped."""
+def _assign_gpus(ranks: Sequence[Process]) -> dict[Process, list[int]]:
+    """Give each GPU to the rank that measured it for the most steps. Ranks that are left with none are dropped."""
     best: dict[str, tuple[int, Process, int]] = {}
     for rank in ranks:
         log = rank.steps
@@ -123,6 +127,7 @@ def _share_out_gpus(ranks: Sequence[Process]) -> dict[Process, list[int]]:
 
 
 def _own_energy(rank: Process, own_gpus: list[int]) -> array[float]:
+    """Return the part of each record's energy that was on the GPUs assigned to the rank."""
     columns = rank.steps.gpu_energy_j.by_index()
     if columns.keys() <= set(own_gpus):
         return rank.steps.energy_j
@@ -135,7 +140,7 @@ def _own_energy(rank: Process, own_gpus: list[int]) -> array[float]:
 
 
 def _regroup(energy_j: array[float], counts: array[int], wanted: array[int]) -> array[float]:
-    """For records of `wanted` steps each: fast steps share records, and each rank draws its own boundaries."""
+    """Spread the energy over records of `wanted` steps each. Fast steps share records, differently in each rank."""
     if counts == wanted:
         return energy_j
     records = zip(counts, energy_j, strict=True)
@@ -157,6 +162,7 @@ def _regroup(energy_j: array[float], counts: array[int], wanted: array[int]) -> 
 
 
 def _deviations(counts: array[int], gpu_columns: Sequence[array[float]]) -> Iterator[float]:
+    """Yield, for each record, how far its furthest GPU lay from the median one, as a fraction."""
     below, above = (len(gpu_columns) - 1) // 2, len(gpu_columns) // 2
     for count, row in zip(counts, zip(*gpu_columns, strict=True), strict=True):
         if count and not math.isnan(sum(row)):

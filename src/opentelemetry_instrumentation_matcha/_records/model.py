@@ -13,6 +13,7 @@ from msgspec import Meta, Struct, field
 
 FORMAT_VERSION = 1
 SHORTEST_UUID = 32  # shorter GPU ids, such as apple-gpu-0, repeat from host to host
+LAUNCH_SPREAD_S = 60.0  # between the starts of one launch's processes, by clocks that need not agree
 
 _MAX_AMOUNT = 1e30  # far above any real figure, and low enough that no sum or square of such figures overflows
 _MAX_INTEGER = 2**63 - 1  # the most that OTLP can carry
@@ -90,7 +91,9 @@ class Record(Struct, kw_only=True, gc=False, tag_field="type"):
 
     ts: datetime | None = None
     run_id: str | None = None
-    process: str | None = None  # usematcha's records have none
+    process: str | None = (
+        None  # usematcha writes none, and the reader makes one up where it takes that to tell two apart
+    )
 
     @property
     def type(self) -> str:
@@ -120,7 +123,7 @@ class StartRecord(Record, kw_only=True):
     gpus: list[GpuInfo] = field(default_factory=list)
     cmd: list[str] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
-    format_version: Count | None = None  # usematcha's records have none
+    format_version: Count | None = None
     backend: str | None = None
     pid: Count | None = None
     rank: Count | None = None
@@ -135,6 +138,10 @@ class StartRecord(Record, kw_only=True):
     @property
     def time_s(self) -> float:
         return self._seconds(self.start_ns)
+
+    @property
+    def is_usematcha(self) -> bool:
+        return self.format_version is None
 
 
 class SessionStartRecord(StartRecord, tag="session_start"):
@@ -159,8 +166,8 @@ class PeriodRecord(Record, kw_only=True):
     step_gap: Count | None = None  # steps only
     energy_j: Amount | None = None
     energy_per_step_j: Amount | None = None  # steps only
-    duration_s: Amount | None = None
-    host_duration_s: Amount | None = None
+    duration_s: Number | None = None  # a job can give a span of its own an end before its start
+    host_duration_s: Number | None = None
     avg_power_w: Amount | None = None
     peak_power_w: Amount | None = None
     gpus: list[GpuEnergy] = field(default_factory=list)
@@ -202,7 +209,7 @@ class StepRecord(PeriodRecord, tag="step"):
 
     @property
     def step_count(self) -> int:
-        """How many steps the record holds."""
+        """How many steps the record holds. It is 0 where usematcha took another rank's copy of a line for a step."""
         return 1 if self.step_gap is None else self.step_gap
 
 

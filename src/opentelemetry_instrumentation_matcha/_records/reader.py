@@ -1,4 +1,4 @@
-"""The one reader of run files, which gives each line as a typed record. docs/diff.md lists what it accepts.
+"""The one reader of run files, which gives each line as a typed record. docs/run-file.md lists what it accepts.
 
 msgspec decodes and checks an ordinary line in one call. Any other line takes a slower way through the `json` module,
 which accepts what other tools leave when they rewrite a file, and explains what is wrong with the rest.
@@ -29,8 +29,10 @@ from .model import RECORD_TYPES, OtherRecord, Record, RecordError, StartRecord
 from .untyped import RECORD_OPENING as RECORD_OPENING  # MOVED
 from .untyped import START_TYPES as START_TYPES  # MOVED
 from .untyped import read_records as read_records  # MOVED
+from .usematcha import Sessions
 
 MAX_LINE_LENGTH = 8_000_000  # bounds the memory that a file without line breaks can take
+_MOST_HELD_BACK = 10_000  # records; two steps' worth for thousands of ranks, and a bound if a job never steps again
 
 Warn = Callable[[str], None]
 Entry = tuple[int, Record, str]
@@ -56,26 +58,26 @@ def read_run_file(file: Path, warn: Warn) -> Iterator[Entry]:
     """Yield each record of a file or pipe, with its line number and its JSON. Raises RunFileError.
 
     A record may be cut off only where a killed job leaves one: at the end, or before a later process's first record.
-    It is skipped with a warning.
+    It is skipped with a warning. usematcha's records are completed, so that they read as ours do.
     """
-    cut_off: list[int] = []  # the lines of such records since the last whole one
-    is_empty = True
+    sessions = Sessions()
+    held_back: list[Entry] = []  # while a record among them may still be corrected
     try:
-        for number, line in _numbered_lines(file):
-            if not cut_off and (record := _decode_ordinary(line)):
-                is_empty = False
-                yield number, record, line
-                continue
-            for entry in _irregular_line(file, number, line, cut_off, warn):
-                is_empty = False
-                yield entry
-    except CutOffError as error:
-        if not cut_off:
-            warn(f"{error}; read what comes before the cut")
-            return
-    if is_empty and not cut_off:
-        raise RunFileError(f"{file}: the file is empty")
-    _warn_of_cuts(file, cut_off, warn)
+        for entry in _decode_file(file, warn):
+            line, record, _ = entry
+            if record.process is None:
+                try:
+                    sessions.complete(record)
+                except RecordError as error:
+                    raise error_at(file, line, error) from None
+            held_back.append(entry)
+            if not sessions.undecided or len(held_back) >= _MOST_HELD_BACK:
+                yield from held_back
+                held_back.clear()
+    except RunFileError:
+        yield from held_back
+        raise
+    yield from held_back
 
 
 def find_record(line: str) -> Record | None:
@@ -99,6 +101,27 @@ def find_record(line: str) -> Record | None:
 def error_at(file: Path, line: int, problem: object) -> RunFileError:
     """Return the error for a problem in one line of a file."""
     return RunFileError(f"{file}, line {line}: {problem}")
+
+
+def _decode_file(file: Path, warn: Warn) -> Iterator[Entry]:
+    cut_off: list[int] = []  # the lines of such records since the last whole one
+    is_empty = True
+    try:
+        for number, line in _numbered_lines(file):
+            if not cut_off and (record := _decode_ordinary(line)):
+                is_empty = False
+                yield number, record, line
+                continue
+            for entry in _irregular_line(file, number, line, cut_off, warn):
+                is_empty = False
+                yield entry
+    except CutOffError as error:
+        if not cut_off:
+            warn(f"{error}; read what comes before the cut")
+            return
+    if is_empty and not cut_off:
+        raise RunFileError(f"{file}: the file is empty")
+    _warn_of_cuts(file, cut_off, warn)
 
 
 def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
