@@ -1,4 +1,7 @@
-"""The time and memory that it takes to read and summarise a run of a million steps. Needs 1.3 GB of disk."""
+"""The time and memory that it takes to read and summarise a run of a million steps. Needs 1.3 GB of disk.
+
+The yardstick is a bare `json.loads` of each line of the same file. Reading should take at most 3 times as long.
+"""
 
 import argparse
 import gzip
@@ -7,7 +10,6 @@ import random
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from harness import header, row
@@ -25,13 +27,18 @@ CASES = {
 }
 # Prints what it found, and what that cost.
 SUMMARIZE = """
-import json, resource, sys, time
+import gzip, json, resource, sys, time
 from pathlib import Path
-from opentelemetry_instrumentation_matcha._runfile.summary import summarize_runs
+from opentelemetry_instrumentation_matcha._analysis.summary import summarize_runs
 
-(run,) = summarize_runs([Path(sys.argv[1])], sys.exit)
+path, began = Path(sys.argv[1]), time.process_time()
+with (gzip.open if path.suffix == ".gz" else open)(path, "rt") as file:
+    for line in file:
+        json.loads(line)
+loaded = time.process_time()
+(run,) = summarize_runs([path], sys.exit)
 peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-print(json.dumps([run.steps.total_steps, time.process_time(), peak_bytes]))
+print(json.dumps([run.steps.total_steps, loaded - began, time.process_time() - loaded, peak_bytes]))
 """
 
 
@@ -53,18 +60,18 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1_000_000)
     steps = parser.parse_args().steps
-    header(f"{steps:,} steps with 3 metrics", "File", "Time", "CPU time", "Peak memory")
+    header(f"{steps:,} steps with 3 metrics", "File", "CPU time", "json.loads alone", "Ratio", "Peak memory")
     for name, options in CASES.items():
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "run.jsonl")
+            path = Path(folder, "run.jsonl.gz" if "opener" in options else "run.jsonl")
             write_run(path, steps, **options)
-            began = time.perf_counter()
             output = subprocess.check_output([sys.executable, "-c", SUMMARIZE, path])
-            elapsed_s = time.perf_counter() - began
-            found, cpu_s, peak_bytes = json.loads(output)
+            found, loads_s, cpu_s, peak_bytes = json.loads(output)
             assert found == steps
             size = f"{path.stat().st_size / 1e6:.0f} MB"
-            row(name, size, f"{elapsed_s:.1f} s", f"{cpu_s:.1f} s", f"{peak_bytes / 1e6:.0f} MB")
+            row(
+                name, size, f"{cpu_s:.1f} s", f"{loads_s:.1f} s", f"{cpu_s / loads_s:.1f}", f"{peak_bytes / 1e6:.0f} MB"
+            )
 
 
 if __name__ == "__main__":

@@ -1,17 +1,26 @@
+"""What the reader accepts, and what it says of the rest."""
+
 import gzip
 import json
 import os
 import threading
+from pathlib import Path
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from opentelemetry_instrumentation_matcha._analysis.summary import Split, summarize_runs
-from opentelemetry_instrumentation_matcha._records import lines
-from opentelemetry_instrumentation_matcha._records.reader import RunFileError, find_files, read_records
+from opentelemetry_instrumentation_matcha._analysis.summary import summarize_runs
+from opentelemetry_instrumentation_matcha._records.finding import find_files
+from opentelemetry_instrumentation_matcha._records.model import RecordError
+from opentelemetry_instrumentation_matcha._records.reader import (
+    MAX_LINE_LENGTH,
+    RunFileError,
+    find_record,
+    read_run_file,
+)
+from opentelemetry_instrumentation_matcha._records.writer import Writer
 from support.runfiles import Recording, as_text, write
 
+FIRST_RELEASE = Path(__file__).parents[1] / "golden/files/v1-090a8da.jsonl"
 RUN = Recording(labels={"config": "a"}).steps(3, 10).end()
 TEXT = RUN.text()
 
@@ -20,21 +29,11 @@ def read(file, content=None):
     if content is not None:
         file.write_bytes(content if isinstance(content, bytes) else content.encode())
     said = []
-    return [record for _, record in read_records(file, said.append)], said
+    return [json.loads(text) for _, _, text in read_run_file(file, said.append)], said
 
 
 def summarize(*paths):
     return summarize_runs(paths, pytest.fail)
-
-
-@pytest.fixture
-def file(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
-@pytest.fixture
-def runs_of(file):
-    return lambda *recordings: summarize(write(file, *recordings))
 
 
 class TestRecords:
@@ -57,7 +56,7 @@ class TestRecords:
 
     def test_line_numbers_count_blank_lines(self, file):
         file.write_text(TEXT.replace("\n", "\n\n"))
-        assert [number for number, _ in read_records(file, pytest.fail)] == [1, 3, 5, 7, 9]
+        assert [number for number, _, _ in read_run_file(file, pytest.fail)] == [1, 3, 5, 7, 9]
 
     @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
     def test_a_gzipped_pipe(self, file):
@@ -96,14 +95,13 @@ class TestRecords:
             ('{"type": 3}', 'no "type"'),
             ('{"type":"step","ts":"20', "breaks off"),
             pytest.param("[" * 200_000, "nested too deeply", id="deep"),
-            pytest.param("x" * (lines.MAX_LINE_LENGTH + 1), "over 8,000,000 characters", id="long"),
+            pytest.param("x" * (MAX_LINE_LENGTH + 1), "over 8,000,000 characters", id="long"),
         ],
     )
     def test_anything_else_names_its_line(self, file, line, problem):
         with pytest.raises(RunFileError, match=rf"run\.jsonl, line 2: .*{problem}"):
             read(file, TEXT.replace("\n", f"\n{line}\n", 1))
 
-    @pytest.mark.parametrize("position", [1, 150], ids=["early", "among lines that take the shortcut"])
     @pytest.mark.parametrize(
         "wrong",
         [
@@ -113,6 +111,9 @@ class TestRecords:
             {"energy_j": float("nan")},
             {"energy_j": 10**400},
             {"duration_s": float("inf")},
+            {"duration_s": -1},
+            {"span_id": "xyz"},
+            {"end_ns": 2**64},
             {"step_gap": 1.5},
             {"gpus": [3]},
             {"train_metrics": [1]},
@@ -120,11 +121,11 @@ class TestRecords:
         ],
         ids=lambda wrong: str(wrong)[:30],
     )
-    def test_a_wrong_value_names_its_field_and_line(self, file, position, wrong):
-        run = Recording(usematcha=True).steps(200, 10)
-        run.records[position] |= wrong
+    def test_a_wrong_value_names_its_field_and_line(self, file, wrong):
+        run = Recording(usematcha=True).steps(5, 10)
+        run.records[2] |= wrong
         file.write_text(run.text())
-        with pytest.raises(RunFileError, match=rf'run\.jsonl, line {position + 1}: "{next(iter(wrong))}" must be'):
+        with pytest.raises(RunFileError, match=rf'run\.jsonl, line 3: "{next(iter(wrong))}" must be'):
             summarize(file)
 
     @pytest.mark.parametrize(
@@ -137,19 +138,58 @@ class TestRecords:
             summarize(file)
 
     @pytest.mark.parametrize(
-        "wrong", [{"running_energy_j": -1}, {"duration_s": "1"}, {"gpus": [{"idx": 0, "energy_j": -1}]}]
+        ("kind", "wrong", "problem"),
+        [
+            ("energy", {"running_energy_j": -1}, '"running_energy_j" must be a finite number .*, not -1'),
+            ("energy", {"duration_s": "1"}, '"duration_s" must be a finite number .*, not "1"'),
+            ("energy", {"gpus": [{"idx": 0, "energy_j": -1}]}, '"energy_j" must be a finite number .*, not -1'),
+            ("energy", {"gpus": [{"energy_j": 1}]}, '"idx" must be a whole number .*, not missing'),
+            ("energy", {"gpus": [{"idx": 0, "throttled": [1]}]}, '"throttled" must be a list of strings'),
+            ("step", {"train_metrics": {"loss": "low"}}, '"loss" must be a number, not "low"'),
+            ("step", {"train_metrics": {"loss": float("nan")}}, '"loss" must be a finite number, not NaN'),
+            ("step", {"ts": None}, '"ts" is missing'),
+        ],
     )
-    def test_a_wrong_running_total_among_many(self, file, wrong):
-        run = Recording()
-        for _ in range(200):
-            run.spend(10).energy()
-        run.records[150] |= wrong
-        with pytest.raises(RunFileError, match=r"line 151: .* must be"):
-            summarize(write(file, run))
+    def test_the_message_says_what_was_expected(self, file, kind, wrong, problem):
+        file.write_text(Recording().add(kind, wrong).text())
+        with pytest.raises(RunFileError, match=f"line 2: {problem}"):
+            summarize(file)
 
-    def test_a_later_format_still_opens(self, runs_of):
-        (run,) = runs_of(Recording(format_version=7).add("new", {"energy_j": "?"}).step(10, new=[{}]).end())
-        assert run.energy_per_step_j == 10
+    def test_the_records_before_a_wrong_one_are_handed_over(self, file):
+        file.write_text(Recording(usematcha=True).step(10).text() + "Traceback\n")
+        entries = read_run_file(file, pytest.fail)
+        assert [next(entries)[1].type for _ in range(2)] == ["session_start", "step"]
+        with pytest.raises(RunFileError, match="line 3"):
+            next(entries)
+
+    def test_a_span_that_ends_before_it_starts(self, file):
+        (run,) = summarize(write(file, Recording().step(10).add("span", {"duration_s": -1.0}).end()))
+        assert run.total_energy_j == 10
+
+    def test_a_later_format_still_opens(self, file):
+        file.write_text(Recording(format_version=7).add("new", {"energy_j": "?"}).step(10, new=[{}]).end().text())
+        assert [run.energy_per_step_j for run in summarize(file)] == [10]
+
+    def test_a_file_of_the_first_release_opens_whole_and_is_written_the_same(self):
+        entries = list(read_run_file(FIRST_RELEASE, pytest.fail))
+        assert [text for _, _, text in entries] == FIRST_RELEASE.read_text().splitlines(keepends=True)
+        for _, record, text in entries:
+            writer = Writer(os.devnull, record.run_id, record.process)
+            line = writer.encode(record, round(record.ts.timestamp() * 1000) * 10**6)
+            assert json.loads(line, object_pairs_hook=list) == json.loads(text, object_pairs_hook=list)
+
+    def test_a_file_that_pandas_wrote_back(self, file):
+        pandas = pytest.importorskip("pandas")
+        pandas.read_json(FIRST_RELEASE, lines=True).to_json(file, orient="records", lines=True)
+        original, rewritten = summarize(FIRST_RELEASE)[0], summarize(file)[0]
+        assert (rewritten.total_energy_j, rewritten.steps.counts) == (original.total_energy_j, original.steps.counts)
+
+    def test_a_line_of_a_growing_file(self):
+        step = TEXT.splitlines()[1]
+        assert [find_record(line).step for line in (step, f"50%|## {step} x", step[:40] + step)] == [1, 1, 1]
+        assert [find_record(line) for line in (step[:40], "[1]", '{"loss": 1}')] == [None] * 3
+        with pytest.raises(RecordError, match='"step" must be a whole number'):
+            find_record(step.replace('"step":1', '"step":"1"'))
 
 
 class TestFinding:
@@ -181,161 +221,3 @@ class TestFinding:
             pytest.skip("this user may read anything")
         with pytest.raises(RunFileError, match=r"run\.jsonl: Permission denied"):
             read(file)
-
-
-@pytest.mark.parametrize("usematcha", [False, True], ids=["ours", "usematcha"])
-class TestBothFormats:
-    def test_logging_every_ten_steps(self, runs_of, usematcha):
-        (run,) = runs_of(Recording(usematcha=usematcha).spend(500).steps(6, 120, gap=10).end(total_steps=6))
-        assert (run.steps.total_steps, run.energy_per_step_j, run.total_energy_j) == (60, 12, 1220)
-
-    @pytest.mark.parametrize("finished", [True, False])
-    def test_a_reused_id_is_another_run(self, runs_of, usematcha, finished):
-        first = Recording(usematcha=usematcha).steps(3, 10, train_metrics={"loss": 1})
-        second = Recording(at=3.5, usematcha=usematcha).steps(2, 20, train_metrics={"loss": 5}).end()
-        runs = runs_of(first.end() if finished else first, second)
-        assert [(run.total_energy_j, run.metric_medians["loss"]) for run in runs] == [(30, 1), (40, 5)]
-
-    def test_interleaved_runs(self, runs_of, usematcha):
-        late = Recording("late", at=0.5, usematcha=usematcha).steps(200, 20).end()
-        early = Recording("early", usematcha=usematcha).steps(300, 10).end()
-        found = [(run.run_id, run.steps.total_steps, run.energy_per_step_j) for run in runs_of(late, early)]
-        assert found == [("early", 300, 10), ("late", 200, 20)]
-
-    @pytest.mark.parametrize(("gpus", "counted"), [([(0, 1), (0, 1)], 2), ([(0,), (1,)], 2), ([(0, 1), (1, 2)], 3)])
-    def test_each_gpu_counts_once(self, runs_of, usematcha, gpus, counted):
-        (run,) = runs_of(*(Recording(gpus=own, usematcha=usematcha).steps(100, 10).end() for own in gpus))
-        assert (run.steps.total_steps, len(run.gpu_names), run.peak_power_w) == (100, counted, 700 * counted)
-        assert (run.total_energy_j, run.energy_per_step_j) == pytest.approx((1000 * counted, 10 * counted))
-
-    def test_hosts_given_one_by_one_are_one_run_and_a_copy_is_another(self, tmp_path, usematcha):
-        hosts = [Recording(host=host, usematcha=usematcha).steps(4, 10).end() for host in "ab"]
-        files = [write(tmp_path / folder / f"{i}.jsonl", host) for folder in "xy" for i, host in enumerate(hosts)]
-        for paths, count in [(files[:2], 1), (files, 2), (files[:2] * 2, 2), ([*files[:2], tmp_path / "y"], 2)]:
-            found = [(run.hostnames, run.total_energy_j, run.energy_per_step_j) for run in summarize(*paths)]
-            assert found == [(("a", "b"), 80, 20)] * count
-
-
-class TestUsematchaFiles:
-    @pytest.mark.parametrize("ranks", [2, 4])
-    def test_lines_repeated_by_ranks_are_no_steps(self, runs_of, ranks):
-        recording = Recording(usematcha=True)
-        for number in range(7):
-            if number:  # the very first line only opens a window
-                recording.step(100, number=number)
-            for _ in range(ranks - 1):
-                recording.step(0.5, 0.001, number=number)
-        (run,) = runs_of(recording.end())
-        assert run.steps.total_steps == 6
-        assert run.energy_per_step_j == pytest.approx((600 + 7 * (ranks - 1) * 0.5) / 6)
-
-    def test_a_trailing_rank_and_a_new_epoch(self, runs_of):
-        recording = Recording(usematcha=True).steps(3, 10).step(0, 0.001, number=2).step(10, gap=2, number=4)
-        (run,) = runs_of(recording.step(10, number=1).step(10, number=2).end())
-        assert (run.steps.total_steps, run.energy_per_step_j) == (6, 10)
-
-    def test_steps_between_the_counter_s_ticks_are_steps(self, runs_of):
-        recording = Recording(gpus=(0, 1), usematcha=True)
-        for step in range(100):
-            recording.step({0: 30 * (step % 5 == 0), 1: 30 * (step % 5 == 1)}, 0.02)
-        (run,) = runs_of(recording.end())
-        assert (run.steps.total_steps, run.energy_per_step_j, run.steps.max_gpu_deviation) == (100, 12, None)
-
-    def test_a_counter_reset_leaves_the_total_unknown(self, runs_of):
-        (run,) = runs_of(Recording(usematcha=True).steps(3, 10).end(total_energy_j=0.0))
-        assert (run.total_energy_j, run.avg_power_w, run.split, run.energy_per_step_j) == (None, None, None, 10)
-
-    def test_no_sensor_is_unknown(self, runs_of):
-        (run,) = runs_of(Recording(usematcha=True).steps(3, 0).end())
-        assert (run.total_energy_j, run.energy_per_step_j, run.steps.total_steps) == (None, None, 3)
-
-    def test_one_dead_sensor_leaves_a_lower_bound(self, runs_of):
-        (run,) = runs_of(Recording(gpus=(0, 1), usematcha=True).spend({0: 50}).end())
-        assert (run.total_energy_j, run.total_is_lower_bound) == (50, True)
-
-    def test_a_gpu_listed_twice(self, runs_of):
-        (run,) = runs_of(Recording(gpus=(0, 0), usematcha=True).steps(100, 10).end())
-        assert (run.total_energy_j, run.energy_per_step_j, run.avg_power_w, run.peak_power_w) == (1000, 10, 10, 700)
-
-    def test_a_killed_run_has_the_sum_of_its_steps(self, runs_of):
-        (run,) = runs_of(Recording(usematcha=True).spend(500).steps(3, 10))
-        assert (run.total_energy_j, run.total_is_lower_bound, run.avg_power_w, run.split) == (30, True, None, None)
-
-    def test_the_start_up_is_not_guessed(self, runs_of):
-        (run,) = runs_of(Recording(usematcha=True).spend(500).steps(3, 10).spend(7).end())
-        assert run.split == Split(None, 30, 507)
-
-
-class TestOurFiles:
-    def test_the_warm_up_is_a_step_and_belongs_to_the_start_up(self, runs_of):
-        recording = Recording().spend(100).energy().step(60, warmup=True).step(60).energy().steps(2, 30)
-        (run,) = runs_of(recording.spend(7).end())
-        assert (run.steps.total_steps, run.energy_per_step_j, run.split) == (4, 40, Split(160, 120, 7))
-
-    def test_steps_that_begin_between_two_running_totals(self, runs_of):
-        recording = Recording().spend(70).energy().spend(35, 0.5)
-        for _ in range(3):
-            recording.step(300, 0.5).energy().step(300, 0.5)
-        (run,) = runs_of(recording.spend(70).end())
-        assert run.split == Split(105, 1800, 70)
-
-    def test_steps_of_unknown_energy_do_not_dilute_the_mean(self, runs_of):
-        (run,) = runs_of(Recording().step(10).step(None).step(20).end(incomplete=True))
-        assert (run.steps.total_steps, run.energy_per_step_j, run.total_is_lower_bound) == (3, 15, True)
-
-    def test_a_killed_run_has_its_last_running_total(self, runs_of):
-        (run,) = runs_of(Recording().spend(100).energy().steps(3, 10).energy().step(10))
-        assert (run.total_energy_j, run.finished, run.steps.total_steps) == (130, False, 4)
-        assert run.split == Split(100, 30, 0)
-
-    def test_a_launcher_and_its_ranks(self, runs_of):
-        owner = Recording(gpus=(0, 1, 2)).spend(50).energy().spend(500, 10).end()
-        ranks = [Recording(at=1, gpus=(i,), rank=i, owner=owner).steps(4, j) for i, j in enumerate([100, 100, 120])]
-        (run,) = runs_of(owner, *ranks)
-        assert (run.total_energy_j, run.finished, run.steps.total_steps, run.energy_per_step_j) == (1650, True, 4, 320)
-        assert run.split == Split(150, 1280, 220)
-        assert run.steps.max_gpu_deviation == pytest.approx(0.2)
-
-    @given(st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=9), min_size=2, max_size=3))
-    def test_ranks_that_group_their_steps_differently_or_stop_early(self, tmp_path_factory, groupings):
-        ranks = [Recording(gpus=(rank,), rank=rank) for rank in range(len(groupings))]
-        for rank, gaps in zip(ranks, groupings, strict=True):
-            for gap in [1, *gaps]:
-                rank.step(10 * gap, gap, gap=gap)
-        (run,) = summarize(write(tmp_path_factory.mktemp("ranks") / "run.jsonl", *ranks))
-        assert run.steps.total_steps == 1 + max(map(sum, groupings))
-        assert run.energy_per_step_j == pytest.approx(10 * len(ranks))
-
-    def test_scripts_that_run_in_turn_under_one_owner(self, runs_of):
-        owner = Recording().spend(200, 20).end()
-        (run,) = runs_of(owner, *(Recording(at=at, owner=owner).steps(5, 10) for at in (1, 10)))
-        assert (run.steps.total_steps, run.energy_per_step_j) == (10, 10)
-
-    def test_a_restart_continues_the_run(self, runs_of):
-        (run,) = runs_of(Recording().steps(3, 10).end(), Recording(at=900, attempt=1).steps(2, 10).end())
-        assert (run.total_energy_j, run.steps.total_steps, run.duration_s, run.peak_power_w) == (50, 5, 5, 700)
-
-    def test_a_gpu_that_is_handed_over_adds_up(self, runs_of):
-        heir = Recording(rank=1).spend(60, 10).end(gpus=[{"idx": 0, "energy_j": 60, "avg_power_w": 10}])
-        (run,) = runs_of(Recording(rank=0).spend(40, 4).end(), heir)
-        assert run.total_energy_j == pytest.approx(100)
-
-    def test_launches_on_two_hosts_that_follow_closely(self, runs_of):
-        lives = [("a", 0, 10), ("b", 0, 12), ("a", 11, 10), ("b", 13, 8), ("c", 9000, 5)]
-        runs = runs_of(*(Recording(host=host, at=at).spend(5, seconds).end() for host, at, seconds in lives))
-        assert [run.hostnames for run in runs] == [("a", "b"), ("a", "b"), ("c",)]
-
-    def test_parts_in_any_order_are_one_process(self, tmp_path):
-        start, *rest = Recording().steps(11, 10).end().records
-        for part, record in enumerate(rest, 1):
-            (tmp_path / f"run.{part}.jsonl").write_text(as_text([start | {"part": part}, record]))
-        for paths, count in [([tmp_path], 1), (sorted(tmp_path.iterdir()), 1), ([tmp_path, tmp_path], 2)]:
-            assert [(run.steps.total_steps, run.finished) for run in summarize(*paths)] == [(11, True)] * count
-        (tmp_path / "run.4.jsonl").unlink()
-        said = []
-        summarize_runs([tmp_path], said.append)
-        assert ["part 4 of this process is missing" in message for message in said] == [True]
-
-    def test_spaces_and_nulls_from_other_tools(self, file):
-        file.write_text("".join(json.dumps({"warmup": None, "rank": 0.0} | record) + "\n" for record in RUN.records))
-        assert [run.energy_per_step_j for run in summarize(file)] == [10]

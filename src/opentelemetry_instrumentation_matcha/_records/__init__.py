@@ -1,1 +1,1 @@
-"""The run file: written by every entry point, and read by every command. docs/run-file.md gives its format."""
+"""The run file: its typed records, its one reader and its one writer. docs/run-file.md gives the format."""

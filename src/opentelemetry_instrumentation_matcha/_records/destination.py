@@ -15,20 +15,24 @@ from typing import Protocol
 
 from .._files import replace_file
 
-_PART_BYTES = 16 * 2**20
+_PART_BYTES = 16 * 2**20  # a part is gzipped in memory, and the last one while the job exits
+_LONGEST_NAME = 80  # a run id and a host name must both fit in a file name's 255 bytes
 _DESCRIPTOR = re.compile(r"/dev/(?:stdout|stderr|fd/([12]))")
 _APPEND = os.O_CREAT | os.O_APPEND | getattr(os, "O_BINARY", 0)
 
 
 class Destination(Protocol):
+    """Somewhere to which lines can be appended."""
+
     def append(self, lines: bytes, header: Callable[[int | None], bytes]) -> None:
         """Write whole lines, after the `header` of the numbered part if they begin one. Raises OSError."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Finish what has been written. It never raises."""
 
 
 def on_this_host(output: str, *, shared_by_hosts: bool) -> str:
-    """The path that every process of the job on this host is to use. A folder's ends in a separator."""
+    """Return the path that every process of the job on this host is to use. A folder's ends in a separator."""
     if output.endswith(("/", os.sep)) or os.path.isdir(output):  # noqa: PTH112  Path.is_dir can raise
         return output.rstrip("/" + os.sep) + os.sep
     path = Path(output)
@@ -38,6 +42,7 @@ def on_this_host(output: str, *, shared_by_hosts: bool) -> str:
 
 
 def destination_at(path: str, run_id: str, process: str) -> Destination:
+    """Return the destination of one process for a path that `on_this_host` gave."""
     if descriptor := _DESCRIPTOR.fullmatch(path):  # opened anew, it would have an offset of its own
         return Stream(int(descriptor[1] or 1 + path.endswith("err")))
     if path.endswith(os.sep):
@@ -64,7 +69,10 @@ class Stream:
 
 
 class _SharedFile:
-    """Opened for each write, so that a job which closes descriptors cannot make us write into a file of its own."""
+    """A file to which every process of the job appends.
+
+    It is opened for each write, so that a job which closes descriptors cannot make us write into a file of its own.
+    """
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -88,6 +96,8 @@ class _SharedFile:
 
 
 class _Parts:
+    """Numbered files of one process in a folder, each of which is gzipped when it is full."""
+
     def __init__(self, folder: Path, name: str) -> None:
         self._folder = folder
         self._name = name
@@ -138,6 +148,7 @@ def _append(path: Path, lines_for: Callable[[int], bytes]) -> int:
 
 
 def write_fully(descriptor: int, data: bytes) -> None:
+    """Write all of the data to a descriptor, waiting for room if need be. Raises OSError."""
     view = memoryview(data)
     while view:
         try:
@@ -154,4 +165,5 @@ def _is_stream(path: Path) -> bool:
 
 
 def file_safe(text: str) -> str:
-    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).lstrip(".")[:80] or "_"
+    """Return a form of the text that can be part of a file's name."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", text).lstrip(".")[:_LONGEST_NAME] or "_"

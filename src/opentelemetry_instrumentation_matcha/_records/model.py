@@ -91,9 +91,7 @@ class Record(Struct, kw_only=True, gc=False, tag_field="type"):
 
     ts: datetime | None = None
     run_id: str | None = None
-    process: str | None = (
-        None  # usematcha writes none, and the reader makes one up where it takes that to tell two apart
-    )
+    process: str | None = None  # usematcha writes none, so the reader makes one up for processes that overlap
 
     @property
     def type(self) -> str:

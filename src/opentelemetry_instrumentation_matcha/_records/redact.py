@@ -7,9 +7,10 @@ from collections.abc import Mapping, Sequence
 
 HIDDEN = "***"
 
+# These bound the time that the patterns take, and the size of a process's first record.
 _LONGEST_ARGUMENT = 4096
 _MOST_ARGUMENTS = 1024
-_SHORTEST_KNOWN_SECRET = 8
+_SHORTEST_KNOWN_SECRET = 8  # a shorter value, such as 1 or true, would match harmless arguments
 # Searched for in a name's words, in lower case with spaces between them.
 _SECRET_NAME = re.compile(
     r"secret|passw(or)?d|passphrase|credential|authorization|webhook|honeycomb team"
@@ -28,7 +29,7 @@ _VALUE = re.compile(r""""[^"]*"|'[^']*'|((Bearer|Basic|Token) +)?[^\s"';&|}]+"""
 
 
 def redact_command(command: Sequence[str], environ: Mapping[str, str]) -> list[str]:
-    """Hides the values of options with secret names, well-known kinds of token, and the environment's secrets."""
+    """Hide the values of options with secret names, well-known kinds of token, and the environment's secrets."""
     known = [
         value for name, value in environ.items() if len(value) >= _SHORTEST_KNOWN_SECRET and _is_secret_variable(name)
     ]
@@ -45,7 +46,7 @@ def redact_command(command: Sequence[str], environ: Mapping[str, str]) -> list[s
 
 
 def redact_text(text: str, known_secrets: Sequence[str] = ()) -> str:
-    """For a URL, a shell script, JSON or a message."""
+    """Hide the secrets in a URL, a shell script, JSON or a message."""
     for secret in sorted(known_secrets, key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     text = _SECRET_SHAPES.sub(HIDDEN, text[: 2 * _LONGEST_ARGUMENT])

@@ -35,6 +35,8 @@ class Writer:
     def encode(self, record: Record, time_ns: int) -> bytes:
         """Return the line for a record of the given Unix time."""
         fields = _known_fields(record)
+        for name in Record.__struct_fields__:  # which are the writer's to give
+            fields.pop(name, None)
         if isinstance(record, SessionEndRecord):
             fields.setdefault("energy_per_step_j", None)  # as usematcha has it
         return self._line(record.type, time_ns, fields)
