@@ -23,12 +23,9 @@ class CutOffError(FileError):
 
 
 class _LenientGzipFile(gzip.GzipFile):
-    """Ends where the gzip data does, whatever follows."""
+    """Ends where the gzip data does, whatever follows, when it is read in lines or chunks."""
 
     _has_ended = False
-
-    def read(self, size: int | None = -1) -> bytes:
-        return b"".join(iter(self.read1, b"")) if size is None or size < 0 else self.read1(size)
 
     def read1(self, size: int = -1) -> bytes:
         try:

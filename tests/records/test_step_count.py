@@ -17,7 +17,7 @@ def ranks_that_echo_each_line():
 
 
 def ranks_that_share_a_file():
-    return [Recording(at=rank / 100, usematcha=True).steps(10, 10).end() for rank in (0, 1)]
+    return [Recording(at=rank / 100, usematcha=True).steps(10, 10).spend(5).end() for rank in (0, 1)]
 
 
 def a_rank_that_trails():

@@ -68,7 +68,7 @@ def read_runs(paths: Sequence[Path], warn: Warn, _: object) -> list[Run]:  # MOV
     return runs.read_runs(paths, warn)
 
 
-def summarize(run: Run | Any, old_path: Any = None) -> RunSummary:  # MOVED: only `run: Run` will stay
+def summarize(run: Any, old_path: Any = None) -> RunSummary:  # MOVED: only `run: Run` will stay
     """Work out the figures of one run."""
     processes, path = (run, old_path) if old_path else run
     total, steps = RunTotal(processes), merge_steps(processes)

@@ -1,2 +1,0 @@
-class Shortcut:  # MOVED: nothing uses it, and it goes with the last test that imports it
-    take = None
