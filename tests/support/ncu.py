@@ -2,8 +2,7 @@
 
 import csv
 import io
-import json
-import sys
+import shlex
 
 OF_PEAK = ".avg.pct_of_peak_sustained_elapsed"
 STALL = "smsp__average_warps_issue_stalled_{}_per_issue_active.ratio"
@@ -78,24 +77,25 @@ def correlated_rows():
     ]
 
 
-_STAND_IN = """
-import json, os, pathlib, signal, subprocess, sys
-plan, words, options = json.loads({plan!r}), sys.argv[1:], {{}}
-with open(sys.argv[0] + ".calls", "a") as calls:
-    print(json.dumps(words), file=calls)
-while words and words[0].startswith("--"):
-    name = words.pop(0)
-    if name in plan["unknown"]:
-        sys.exit(print(f"==ERROR== unrecognised option '{{name}}'. Use --help for further details.") or 1)
-    options[name] = None if name == "--csv" else words.pop(0)
-if "--import" in options:
-    sys.exit(print(plan["pages"][options.get("--print-source", options["--page"])], end=""))
-signal.signal(signal.SIGINT, lambda *_: None)
-status = subprocess.call(words, close_fds=False)
-if plan["saves"]:
-    pathlib.Path(options["--export"].replace("%%", "%") + ".ncu-rep").write_bytes(b"NVR\\0 report")
-if plan["error"] or status:
-    sys.exit(print("==ERROR==", plan["error"] or f"The application returned an error code ({{status}}).") or 1)
+# A shell script starts many times sooner than Python would, and a pass runs ncu five times.
+_STAND_IN = r"""
+printf '%s\0' "$@" >> "$0.calls"; echo >> "$0.calls"
+while [ "${1#--}" != "$1" ]; do
+    case " $unknown " in *" $1 "*)
+        echo "==ERROR== unrecognised option '$1'. Use --help for further details."; exit 1
+    esac
+    case $1 in
+        --csv) shift; continue;;
+        --page | --print-source) page=$2;;
+        --export) report=$(printf "$2");;  # which turns %% into %, as ncu does
+    esac
+    shift 2
+done
+[ "$page" ] && exec cat "$0.$page"
+trap : INT
+"$@" || error=${error:-"The application returned an error code ($?)."}
+[ "$saves" ] && printf 'NVR\0 report' > "$report.ncu-rep"
+[ -z "$error" ] || { echo "==ERROR== $error"; exit 1; }
 """
 
 
@@ -103,13 +103,15 @@ class StandIn:
     """It runs the command, and then has the pages above. `unknown` are options that it is too old for."""
 
     def __init__(self, folder, *, error=None, saves=True, unknown=()):
-        pages = {"raw": raw_rows(), "details": details_rows(), "sass": source_rows(), "cuda,sass": correlated_rows()}
-        pages = {name: as_csv(rows) for name, rows in pages.items()}
-        plan = json.dumps({"pages": pages, "error": error, "saves": saves, "unknown": unknown})
         self.path = folder / "ncu"
-        self.path.write_text(f"#!{sys.executable} -S\n{_STAND_IN.format(plan=plan)}")
+        pages = {"raw": raw_rows(), "details": details_rows(), "sass": source_rows(), "cuda,sass": correlated_rows()}
+        for name, rows in pages.items():
+            self.path.with_suffix(f".{name}").write_text(as_csv(rows))
+        plan = {"error": error or "", "saves": "yes" if saves else "", "unknown": " ".join(unknown), "page": ""}
+        variables = "".join(f"{name}={shlex.quote(value)}\n" for name, value in plan.items())
+        self.path.write_text(f"#!/bin/sh\n{variables}{_STAND_IN}")
         self.path.chmod(0o755)
 
     def calls(self):
         record = self.path.with_suffix(".calls")
-        return list(map(json.loads, record.read_text().splitlines())) if record.exists() else []
+        return [line.split("\0")[:-1] for line in record.read_text().splitlines()] if record.exists() else []

@@ -1,5 +1,5 @@
-"""The one error that reading a trace, a report or a binary raises."""
+"""This module defines the error that every reader of this package raises."""
 
 
 class KernelFileError(Exception):
-    """Its message names the file, the cause and, where there is one, the remedy."""
+    """A trace, a report or a binary cannot be read or made. The message names the file, the cause and any remedy."""

@@ -1,6 +1,4 @@
-"""Compiled CUDA kernels, read through NVIDIA's cuobjdump and nvdisasm. No GPU is needed."""
+"""This package reads compiled CUDA kernels with NVIDIA's cuobjdump and nvdisasm, which need no GPU.
 
-from .model import Code, Instruction, Kernel, Place, Spills
-from .reader import Selection, read_binary
-
-__all__ = ["Code", "Instruction", "Kernel", "Place", "Selection", "Spills", "read_binary"]
+`reader` leads the way: `containers` finds a file's device code, cuobjdump unpacks it, and `sass` disassembles it.
+"""

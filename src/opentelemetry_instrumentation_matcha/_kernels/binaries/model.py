@@ -1,4 +1,4 @@
-"""What a binary tells of a kernel."""
+"""These types hold what a binary tells of its kernels."""
 
 from __future__ import annotations
 
@@ -7,18 +7,22 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
+    """A location is a line in a source file."""
+
     file: str
     line: int
 
 
 class Instruction(NamedTuple):
+    """An instruction is one line of SASS, the GPU's machine code."""
+
     offset: int
     text: str
     opcode: str  # with its modifiers, as in `STL.64`
     is_spill: bool
-    place: Place | None
-    inlined_at: Place | None  # the outermost call, if `place` is in an inlined function
+    location: Location | None
+    inlined_at: Location | None  # the outermost call, if `location` is in an inlined function
     labels: tuple[str, ...]
 
     @property
@@ -27,18 +31,18 @@ class Instruction(NamedTuple):
 
 
 class Spills(NamedTuple):
-    """Bytes moved by the instructions that spill registers and refill them, each counted once, as ptxas does."""
+    """These are the bytes that spill and refill registers. Each instruction counts once, as it does for ptxas."""
 
     store_bytes: int
     load_bytes: int
 
 
 @dataclass(frozen=True)
-class Code:
-    """What only disassembly shows."""
+class Disassembly:
+    """A disassembly holds the facts about a kernel that only its instructions show."""
 
-    mix: Mapping[str, int]
-    opcodes: Mapping[str, int]
+    mix: Mapping[str, int]  # instructions by kind of work, the commonest first
+    opcodes: Mapping[str, int]  # the commonest first
     spills: Spills | None
     callee_spills: Spills | None
     listing: Sequence[Instruction] = field(compare=False)  # empty unless it was asked for
@@ -49,11 +53,13 @@ class Code:
 
 
 @dataclass
-class Kernel:
+class CompiledKernel:
+    """A compiled kernel is one kernel's code for one architecture. What is unknown is None."""
+
     name: str
     symbol: str
     arch: str
     registers: int | None
     stack_bytes: int | None
     shared_memory_bytes: int | None  # static, without what the driver reserves
-    code: Code | None = None
+    disassembly: Disassembly | None = None

@@ -1,4 +1,4 @@
-"""The figures that we take from Nsight Compute, under each name that its pages and versions give them."""
+"""This module lists the figures that we take from Nsight Compute, by each name that its pages and versions use."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 DURATION = "duration_us"
+BRANCH_EFFICIENCY = "branch_efficiency_pct"
 BANK_CONFLICTS_METRIC = "l1tex__data_bank_conflicts_pipe_lsu_mem_shared.sum"
 
 _OF_PEAK = ".avg.pct_of_peak_sustained_elapsed"
@@ -25,8 +26,10 @@ _BYTES_PER_SECOND = {
 
 
 class Figure(NamedTuple):
+    """A figure is one number that describes a launch."""
+
     names: tuple[str, ...]  # metrics, as on the raw page, and labels, as on the details page
-    units: Mapping[str, float] | None = None  # None for a plain number, which ncu never rescales
+    units: Mapping[str, float] | None = None  # the scale of each; None for a plain number, which ncu never rescales
     is_rate: bool = True  # so that a long launch weighs more in its mean
 
 
@@ -59,9 +62,7 @@ FIGURES = {
     ),
     "bank_conflicts": Figure((BANK_CONFLICTS_METRIC,), is_rate=False),
     "active_threads": Figure(("smsp__thread_inst_executed_per_inst_executed.ratio", "Avg. Active Threads Per Warp")),
-    "branch_efficiency_pct": Figure(
-        ("smsp__sass_average_branch_targets_threads_uniform.pct", "Branch Efficiency"), _PERCENT
-    ),
+    BRANCH_EFFICIENCY: Figure(("smsp__sass_average_branch_targets_threads_uniform.pct", "Branch Efficiency"), _PERCENT),
     "cycles_per_instruction": Figure(
         ("smsp__average_warp_latency_per_inst_issued.ratio", "Warp Cycles Per Issued Instruction")
     ),
@@ -73,6 +74,7 @@ DIVERGENT_BRANCHES = (
     "Avg. Divergent Branches",
 )
 
+# These are columns of the source page.
 INSTRUCTION_COUNTS = {
     "# Samples": "samples",
     "Warp Stall Sampling (All Samples)": "samples",
@@ -102,7 +104,10 @@ _NO_STALL = "selected"  # the warp issued an instruction
 
 @functools.lru_cache(maxsize=4096)
 def figure_of(name: str, unit: str) -> tuple[str, float] | None:
-    """Our name and the unit's scale. The unit also tells the two `Memory Throughput`s apart."""
+    """Return a metric's key in `FIGURES` and the scale of its unit, or raise ValueError for a unit that is unknown.
+
+    The unit also tells the two figures called `Memory Throughput` apart.
+    """
     named = {key: figure for key, figure in FIGURES.items() if name.lower() in map(str.lower, figure.names)}
     for key, figure in named.items():
         if figure.units is None or unit in figure.units:
@@ -113,11 +118,13 @@ def figure_of(name: str, unit: str) -> tuple[str, float] | None:
 
 
 def stall_reason(name: str) -> str | None:
+    """Return the reason for stalling whose cycles a metric of the raw or the details page counts, if any."""
     found = _STALL.fullmatch(name)
     reason = (found[1] or found[2]).lower().replace(" ", "_") if found else None
     return None if reason == _NO_STALL else reason
 
 
 def sampled_stall_reason(column: str) -> str | None:
+    """Return the reason for stalling whose samples a column of the source page counts, if any."""
     found = _SAMPLED_STALL.fullmatch(column)
     return _ABBREVIATED_REASONS.get(found[1], found[1]) if found and found[1] != _NO_STALL else None

@@ -1,7 +1,10 @@
-"""Traces as Kineto, the library behind torch.profiler, writes them for NVIDIA and AMD GPUs."""
+"""This package reads traces, which record when each kernel ran and what launched it.
 
-from .model import Activity, Kind, Trace
-from .reader import read_trace
-from .totals import Totals, totals_by_name
+`model` and `timing` know of no file format. `kineto` reads torch.profiler's, on top of `chrome_json`.
+"""
 
-__all__ = ["Activity", "Kind", "Totals", "Trace", "read_trace", "totals_by_name"]
+from .kineto import read_trace as read_trace  # MOVED
+from .model import Activity as Activity  # MOVED
+from .model import Kind as Kind  # MOVED
+from .model import Trace as Trace  # MOVED
+from .timing import Totals as Totals  # MOVED

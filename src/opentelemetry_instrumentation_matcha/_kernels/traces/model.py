@@ -1,24 +1,33 @@
-"""What a trace holds. Times are whole nanoseconds on the trace's own clock, so that sums are exact."""
+"""These types hold a trace, whichever tool wrote it.
+
+Times are whole nanoseconds on the trace's own clock, so that sums are exact. The types of which a trace has millions
+are structs that the garbage collector does not track.
+"""
 
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from ..occupancy import Multiprocessor
 
 Thread = tuple[object, object]
-"""A process id and a thread id."""
+"""A thread of the host is known by its process id and its thread id."""
 
 
 class Kind(enum.Enum):
+    """A kind says what sort of work an activity is."""
+
     COMPUTE = "compute"
     COMMUNICATION = "communication"
     COPY = "copy"  # a memcpy or a memset, and no kernel
 
 
 class Launch(NamedTuple):
-    """How a kernel was launched. AMD's traces may give none of it."""
+    """A launch is the geometry and the resources that a kernel ran with. AMD's traces may give none of it."""
 
     grid: tuple[int, ...] | None
     block: tuple[int, ...] | None
@@ -27,67 +36,84 @@ class Launch(NamedTuple):
 
 
 class Collective(NamedTuple):
+    """A collective is an operation among ranks, such as an all-reduce."""
+
     name: str
     elements: int | None
     dtype: str | None
     ranks: str | None
 
 
-@dataclass(slots=True, eq=False)
-class Call:
-    """A call to the GPU's runtime or driver."""
+class Call(Struct, eq=False, gc=False):
+    """A call is the host's request to the GPU's runtime or driver that queued an activity."""
 
     thread: Thread
     time_ns: int
 
 
-class Range(NamedTuple):
-    """A period on the host: an operator, a scope, a step or a Python function."""
+class Range(Struct, gc=False):
+    """A range is a named period on the host: an operator, a scope or a Python function."""
 
     start_ns: int
     end_ns: int
     name: str
 
 
-@dataclass(slots=True, eq=False)
-class Activity:
-    """One kernel or copy on a GPU."""
+class Step(NamedTuple):
+    """A step is the period on the host of one training step."""
+
+    start_ns: int
+    end_ns: int
+    name: str
+    number: int | None
+
+
+class Activity(Struct, eq=False, gc=False):
+    """An activity is one run of a kernel, or one copy, on a GPU."""
 
     kind: Kind
     name: str
     device: int | str
     start_ns: int
     end_ns: int
-    correlation: int | None = None
     call: Call | None = None  # None if it was queued before the recording began
     launch: Launch | None = None
     collective: Collective | None = None
     size_bytes: int | None = None
 
 
+class Device(NamedTuple):
+    """A device is a GPU as the trace describes it."""
+
+    name: str | None = None
+    multiprocessor: Multiprocessor | None = None  # only for an NVIDIA GPU whose occupancy can be worked out
+
+
 @dataclass
 class Trace:
-    activities: list[Activity] = field(default_factory=list)
-    """In order of their start."""
-    steps: list[Range] = field(default_factory=list)
+    """A trace is what the GPUs did, and what the host was doing meanwhile."""
+
+    activities: list[Activity] = field(default_factory=list)  # in order of their start
+    steps: list[Step] = field(default_factory=list)  # in order of their start
     operators: dict[Thread, list[Range]] = field(default_factory=dict)
     scopes: dict[Thread, list[Range]] = field(default_factory=dict)
     functions: dict[Thread, list[Range]] = field(default_factory=dict)
-    devices: dict[object, Mapping[str, Any]] = field(default_factory=dict)
-    """Kineto's `deviceProperties`, by id."""
-    base_ns: int = 0
-    """Added to a time, it gives Unix time. Older traces count from the epoch."""
+    devices: dict[object, Device] = field(default_factory=dict)  # by `Activity.device`
+    base_ns: int = 0  # added to a time, it gives Unix time
     rank: int | None = None
-    skipped_events: int = 0
-    """Events of the host that are not valid JSON."""
+    skipped_events: int = 0  # events of the host that could not be read
 
     @property
     def kernels(self) -> list[Activity]:
         return [activity for activity in self.activities if activity.kind is not Kind.COPY]
 
     @property
+    def copies(self) -> list[Activity]:
+        return [activity for activity in self.activities if activity.kind is Kind.COPY]
+
+    @property
     def window_ns(self) -> tuple[int, int]:
-        """From the first activity, launch or step to the last. There must be one."""
-        launches = [activity.call.time_ns for activity in self.activities if activity.call]
-        periods: list[Activity | Range] = [*self.activities, *self.steps]
-        return min([*launches, *(period.start_ns for period in periods)]), max(period.end_ns for period in periods)
+        """The window runs from the first activity, call or step to the end of the last. There must be one."""
+        calls = [activity.call.time_ns for activity in self.activities if activity.call]
+        periods: list[Activity | Step] = [*self.activities, *self.steps]
+        return min([*calls, *(period.start_ns for period in periods)]), max(period.end_ns for period in periods)

@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from opentelemetry_instrumentation_matcha._kernels.occupancy import Multiprocessor, theoretical_occupancy
+from opentelemetry_instrumentation_matcha._kernels.traces.kineto import describe_device
 from support.traces import REAL
 
 KIB = 1024
@@ -106,6 +107,10 @@ def oracle(tmp_path_factory):
     return ask
 
 
+def multiprocessor(properties):
+    return describe_device(properties).multiprocessor
+
+
 def ours(cases):
     return [(found.blocks, found.limited_by) for found in itertools.starmap(theoretical_occupancy, cases)]
 
@@ -128,8 +133,8 @@ def test_every_architecture_agrees_with_the_header(oracle, version):
 def test_the_same_architectures_are_known(oracle):
     versions = list(itertools.product(range(2, 13), range(10)))
     small = {"sharedMemPerMultiprocessor": 64 * KIB, "sharedMemPerBlockOptin": 48 * KIB}
-    known = [Multiprocessor.of(H100 | small | {"computeMajor": a, "computeMinor": b}) for a, b in versions]
-    cases = [(Multiprocessor(*version, *Multiprocessor.of(H100 | small)[2:]), 32, 16, 0) for version in versions]
+    known = [multiprocessor(H100 | small | {"computeMajor": a, "computeMinor": b}) for a, b in versions]
+    cases = [(Multiprocessor(*version, *multiprocessor(H100 | small)[2:]), 32, 16, 0) for version in versions]
     expected = oracle(cases)
     assert [sm and found for sm, found in zip(known, expected, strict=True)] == expected
     assert ours([case for sm, case in zip(known, cases, strict=True) if sm]) == list(filter(None, expected))
@@ -139,16 +144,16 @@ def test_the_same_architectures_are_known(oracle):
 @pytest.mark.parametrize(("name", "large"), [("tracelens/h100_qwen", 241), ("hta/a100_ddp", 414)])
 def test_real_launches_agree_with_the_header_where_kineto_says_0(oracle, name, large):
     trace = json.loads(gzip.decompress((REAL / f"{name}.json.gz").read_bytes()))
-    sm = Multiprocessor.of(trace["deviceProperties"][0])
+    sm = multiprocessor(trace["deviceProperties"][0])
     kernels = [event["args"] for event in trace["traceEvents"] if event.get("cat") == "kernel"]
-    cases = [(sm, math.prod(k["block"]), k["registers per thread"], k["shared memory"]) for k in kernels]
+    cases = sorted({(sm, math.prod(k["block"]), k["registers per thread"], k["shared memory"]) for k in kernels})
     assert ours(cases) == oracle(cases)
     assert all(blocks for blocks, _ in ours(cases))
     assert [k["est. achieved occupancy %"] for k in kernels if k["shared memory"] > 48 * KIB] == [0] * large
 
 
 def test_a_kernel_with_all_the_shared_memory_has_one_block():
-    assert theoretical_occupancy(Multiprocessor.of(H100), 384, 40, 226 * KIB) == (1, 12 / 64, ("shared_memory",))
+    assert theoretical_occupancy(multiprocessor(H100), 384, 40, 226 * KIB) == (1, 12 / 64, ("shared_memory",))
 
 
 @pytest.mark.parametrize(
@@ -157,4 +162,4 @@ def test_a_kernel_with_all_the_shared_memory_has_one_block():
     ids=str,
 )
 def test_other_gpus_have_no_figure(change):
-    assert Multiprocessor.of(H100 | change) is None
+    assert multiprocessor(H100 | change) is None

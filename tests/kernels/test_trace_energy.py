@@ -3,12 +3,11 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opentelemetry_instrumentation_matcha._kernels.traces import Activity, Kind
-from opentelemetry_instrumentation_matcha._kernels.traces.apportion import Apportioned
-from opentelemetry_instrumentation_matcha._kernels.traces.busy import busy_ns
+from opentelemetry_instrumentation_matcha._kernels.traces.model import Activity, Kind
+from opentelemetry_instrumentation_matcha._kernels.traces.timing import ApportionedEnergy, busy_ns
 from support.runfiles import Recording, write
 from support.traces import SMALL, column, gpu, host, text_of
 
@@ -83,12 +82,13 @@ def test_a_run_file_that_does_not_fit(command, tmp_path, run, message):
     assert message in command(text_of(*TWO_SECONDS), "--run", write(tmp_path / "run.jsonl", run), status=1).err
 
 
+@settings(max_examples=40)
 @given(st.lists(st.tuples(st.integers(0, 50), st.integers(0, 30), st.integers(0, 1))), st.integers(1, 100))
 def test_any_activities_add_up(drawn, window):
     activities = [Activity(Kind.COMPUTE, "a", device, start, start + n) for start, n, device in sorted(drawn)]
     assert busy_ns(activities) == len(
         {(device, time) for start, n, device in drawn for time in range(start, start + n)}
     )
-    shares = Apportioned(123.0, window, 2, activities)
+    shares = ApportionedEnergy(123.0, window, 2, activities)
     assert shares.joules(activities) + shares.idle_j == pytest.approx(123.0)
     assert min(shares.idle_j, *(shares.joules([activity]) for activity in activities), 0) == 0

@@ -10,8 +10,7 @@ import re
 import pandas
 import pytest
 
-from opentelemetry_instrumentation_matcha._kernels.counters import numbers
-from opentelemetry_instrumentation_matcha._kernels.counters.names import Names
+from opentelemetry_instrumentation_matcha._kernels.names import NameIndex
 from support.kernel_commands import run_kernels
 from support.ncu import SCALE, as_csv, correlated_rows, details_rows, raw_rows, source_rows
 from support.traces import REAL
@@ -151,8 +150,10 @@ def test_rescaled_units(read, unit, duration_us):
 
 
 @pytest.mark.parametrize("cell", ["1234567", "1,234,567", "1.234.567", "1 234 567", "12,34,567", "1234567.00"])
-def test_counts_in_any_locale(cell):
-    assert numbers.count(cell) == 1234567
+def test_counts_in_any_locale(read, cell):
+    rows = source_rows()
+    rows[2][rows[1].index("Instructions Executed")] = cell
+    assert read(rows).kernels[0]["instructions"][0]["executed"] == 1234567
 
 
 @pytest.mark.parametrize(
@@ -239,4 +240,4 @@ TRACED += ["void ops::only<8>(int)"]
     ],
 )
 def test_ncus_spelling_finds_the_traces_kernel_or_none(name, position):
-    assert Names(TRACED).find(name) == (None if position is None else TRACED[position])
+    assert NameIndex(TRACED).find(name) == (None if position is None else TRACED[position])

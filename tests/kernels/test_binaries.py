@@ -10,9 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._kernels.binaries import reader, tools
-from opentelemetry_instrumentation_matcha._kernels.binaries.elf import Elf, Extent
-from opentelemetry_instrumentation_matcha._kernels.demangle import demangle
+from opentelemetry_instrumentation_matcha._kernels import toolkit
+from opentelemetry_instrumentation_matcha._kernels.binaries import reader
+from opentelemetry_instrumentation_matcha._kernels.binaries.containers import read_cubin
+from opentelemetry_instrumentation_matcha._kernels.names import demangle
 from support.kernel_commands import run_kernels
 
 SOURCE = Path(__file__).parents[1] / "support/kernels.cu"
@@ -23,7 +24,7 @@ PROPERTIES = re.compile(
 FIGURES = ("stack_bytes", "spill_bytes", "spill_load_bytes", "registers", "shared_memory_bytes")
 
 pytestmark = pytest.mark.skipif(
-    not (shutil.which("nvcc") and tools.copies("cuobjdump") and tools.copies("nvdisasm")),
+    not (shutil.which("nvcc") and toolkit.find_all("cuobjdump") and toolkit.find_all("nvdisasm")),
     reason="it needs nvcc and the kernels extra",
 )
 
@@ -56,6 +57,17 @@ class Build:
         flags = ["-c", "-Xcompiler=-fPIC", "-Xfatbin=-compress-all", "-gencode=arch=compute_80,code=[sm_80,sm_100]"]
         return self.link("k.so", self.nvcc("k.o", *flags, SOURCE))
 
+    @property
+    def fatbin(self):
+        return self.nvcc("k.fatbin", "-fatbin", "-arch=sm_90", "-lineinfo", "--no-compress", self.ptx)
+
+    def embed(self, name, fatbin):
+        """An object file with this device code, in a tenth of the time that nvcc takes to make one."""
+        (self.folder / f"{name}.fatbin").write_bytes(fatbin)
+        assembly = f'.section .nv_fatbin, "a"\n.balign 8\n.incbin "{name}.fatbin"\n'
+        subprocess.run(["as", "-o", name], input=assembly, text=True, cwd=self.folder, check=True)
+        return self.folder / name
+
     def link(self, name, *objects):
         subprocess.run(["cc", "-shared", *objects, "-o", name], cwd=self.folder, check=True)
         return self.folder / name
@@ -74,7 +86,7 @@ def _remembered():
 @pytest.fixture
 def inspect(capsys, monkeypatch, _remembered):
     """nvdisasm takes most of a second to start, so it is not asked the same thing twice."""
-    run = tools.run
+    run = toolkit.run
 
     def run_once(program, *arguments, folder=None):
         if "--print-code" not in arguments:
@@ -84,7 +96,7 @@ def inspect(capsys, monkeypatch, _remembered):
             _remembered[key] = run(program, *arguments, folder=folder)
         return _remembered[key]
 
-    monkeypatch.setattr(tools, "run", run_once)
+    monkeypatch.setattr(toolkit, "run", run_once)
     return functools.partial(run_kernels, capsys, "inspect")
 
 
@@ -157,18 +169,17 @@ def test_kernels_are_chosen_by_name_and_architecture(build, inspect):
 
 
 def test_source_files_of_one_name_do_not_hide_each_other(build, inspect, monkeypatch):
-    (build.folder / "same.cu").write_text("__global__ void first() {}\nstatic __global__ void both() {}\n")
-    first = build.nvcc("first.o", "-c", "-arch=sm_90", "-lineinfo", "-Xcompiler=-fPIC", "--no-compress", "same.cu")
-    objects = [first, first.with_name("other.o")]
-    objects[1].write_bytes(first.read_bytes().replace(b"5first", b"5other"))
+    code = build.fatbin.read_bytes()
+    objects = [build.embed("first.o", code), build.embed("other.o", code.replace(b"saxpy", b"other"))]
     subprocess.run(["ar", "rc", "same.a", *objects], cwd=build.folder, check=True)
-    monkeypatch.setattr(reader, "MOST_DISASSEMBLED_CUBINS", 0)
+    monkeypatch.setattr(reader, "MAX_DISASSEMBLED_CUBINS", 0)
     for path in (build.link("same.so", *objects), build.folder / "same.a"):
-        assert [one["name"] for one in inspect(path, "--json").kernels] == ["both()", "first()", "other()"]
+        kernels = inspect(path, "--json", "--kernel", "saxpy|other|calls").kernels
+        assert [one["name"] for one in kernels] == ["calls(float*)", "other", "saxpy"]
 
 
 def test_the_stack_of_unlinked_code_is_unknown(build, inspect, monkeypatch):
-    monkeypatch.setattr(reader, "MOST_DISASSEMBLED_CUBINS", 0)
+    monkeypatch.setattr(reader, "MAX_DISASSEMBLED_CUBINS", 0)
     result = inspect(build.nvcc("rdc.cubin", "-cubin", "-rdc=true", "-arch=sm_90", build.ptx), "--json")
     kernels = by_function(result)
     assert len(kernels) == 8
@@ -178,48 +189,60 @@ def test_the_stack_of_unlinked_code_is_unknown(build, inspect, monkeypatch):
 
 
 def test_spills_are_unknown_where_the_tool_does_not_show_them(build, inspect, monkeypatch):
-    run = tools.run
-    monkeypatch.setattr(tools, "run", lambda *words, **options: run(*words, **options).replace('"SpillRefill"', '""'))
-    monkeypatch.setattr(tools, "version", lambda program: (13, 2, 51))
+    run = toolkit.run
+    monkeypatch.setattr(toolkit, "run", lambda *words, **options: run(*words, **options).replace('"SpillRefill"', '""'))
+    monkeypatch.setattr(toolkit, "version", lambda program: (13, 2, 51))
     kernels = by_function(result := inspect(build.cubin, "--sass", "--json"))
     assert [kernels[name]["spill_bytes"] for name in ("spills", "local_array", "saxpy")] == [None, None, 0]
     assert "older than 13.4.92" in result.err
 
 
-@pytest.mark.parametrize(("toolkit", "marks"), [(125, False), (126, True)])
-def test_compilers_mark_spills_from_cuda_12_6(tmp_path, toolkit, marks):
-    header = b"\x7fELF\x02\x01\x01\x33\x07".ljust(16, b"\0") + struct.pack("<HHI", 2, 190, toolkit)
+@pytest.mark.parametrize(("version", "marks"), [(125, False), (126, True)])
+def test_compilers_mark_spills_from_cuda_12_6(tmp_path, version, marks):
+    header = b"\x7fELF\x02\x01\x01\x33\x07".ljust(16, b"\0") + struct.pack("<HHI", 2, 190, version)
     (path := tmp_path / "old.cubin").write_bytes(header.ljust(64, b"\0"))
-    with path.open("rb") as file:
-        assert Elf(Extent(file, 0, 64)).marks_spills is marks
+    assert read_cubin(path, "sm_90").marks_spills is marks
 
 
 def test_past_the_limits_it_lists_resources_or_names_the_filter(build, inspect, monkeypatch):
-    monkeypatch.setattr(reader, "MOST_DISASSEMBLED_INSTRUCTIONS", 100)
+    monkeypatch.setattr(reader, "MAX_DISASSEMBLED_INSTRUCTIONS", 100)
     spills = by_function(result := inspect(build.cubin, "--json"))["spills"]
     assert (spills["registers"], spills["spill_bytes"], spills["instruction_mix"]) == (32, None, None)
     assert "choose fewer with --kernel" in result.err
     assert "choose fewer with --kernel" in inspect(build.cubin, "--sass").error
-    monkeypatch.setattr(reader, "MOST_BYTES_WITHOUT_ARCH", 100)
+    monkeypatch.setattr(reader, "MAX_BYTES_WITHOUT_ARCH", 100)
     assert inspect(build.library).error.endswith("choose one with --arch, such as sm_80, sm_100")
 
 
 def test_missing_tools_get_the_remedy(build, inspect, monkeypatch):
-    copies = tools.copies
-    monkeypatch.setattr(tools, "copies", lambda tool: copies(tool) if tool == "cuobjdump" else [])
+    copies = toolkit.find_all
+    monkeypatch.setattr(toolkit, "find_all", lambda tool: copies(tool) if tool == "cuobjdump" else [])
     assert by_function(result := inspect(build.cubin, "--sass", "--json"))["spills"]["spill_bytes"] is None
     assert "nvdisasm was not found; run `" in result.err
-    monkeypatch.setattr(tools, "copies", lambda tool: [])
+    monkeypatch.setattr(toolkit, "find_all", lambda tool: [])
     assert "pip install 'nvidia-cuda-cuobjdump>=" in inspect(build.cubin).error
 
 
 def test_a_file_that_is_cut_off_anywhere_says_so(build, inspect, tmp_path):
-    fatbin = build.nvcc("k.fatbin", "-fatbin", "-arch=sm_90", build.ptx)
-    for path in (build.cubin, build.library, fatbin):
+    for path in (build.cubin, build.library, build.fatbin):
         whole = path.read_bytes()
         for size in (10, 100, len(whole) // 2, len(whole) - 1):
             (tmp_path / "cut").write_bytes(whole[:size])
             assert "cut off" in inspect(tmp_path / "cut").error
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [(24, 2**40), (24, 2**63 - 2**20), (24, 2**64 - 1), (32, 2**40)],
+    ids=["offset", "huge offset", "impossible offset", "size"],
+)
+def test_a_section_that_lies_outside_the_file_is_damage(build, inspect, tmp_path, field, value):
+    damaged = bytearray(build.embed("whole.o", build.fatbin.read_bytes()).read_bytes())
+    (table,), (count,) = struct.unpack_from("<Q", damaged, 40), struct.unpack_from("<H", damaged, 60)
+    for section in range(count):
+        struct.pack_into("<Q", damaged, table + 64 * section + field, value)
+    (tmp_path / "damaged").write_bytes(damaged)
+    assert "cut off or damaged" in inspect(tmp_path / "damaged").error
 
 
 def test_a_foreign_file_is_named_for_what_it_is(build, inspect, tmp_path):
@@ -241,7 +264,7 @@ def test_a_foreign_file_is_named_for_what_it_is(build, inspect, tmp_path):
 def test_names_stay_text(build, inspect, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("-x, $(y) @z").write_bytes(build.cubin.read_bytes().replace(b"saxpy", b"a\x1b[2J"))
-    monkeypatch.setattr(reader, "MOST_DISASSEMBLED_CUBINS", 0)
+    monkeypatch.setattr(reader, "MAX_DISASSEMBLED_CUBINS", 0)
     text = inspect("--kernel", "2J", "--", "-x, $(y) @z").out
     assert "\x1b" not in text
     assert "  a\\x1b[2J\n" in text

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import pytest
 
-from meter.test_gpu import has_gpu
-from opentelemetry_instrumentation_matcha._kernels.counters import collection, ncu
+from opentelemetry_instrumentation_matcha._kernels.counters import ncu, profiling
 from support.jobs import MATCHA
 from support.kernel_commands import run_kernels
 from support.ncu import StandIn
+from support.nvml import has_gpu
 
 NO_PERMISSION = "ERR_NVGPUCTRPERM - The user does not have permission to access NVIDIA GPU Performance Counters"
 REAL = shutil.which("ncu")
@@ -130,7 +130,7 @@ def test_no_ncu_gets_the_remedy_and_npms_is_not_taken_for_it(counters, tmp_path,
     other = StandIn(folder)
     monkeypatch.setenv("PATH", str(folder))
     monkeypatch.setattr(ncu, "toolkit_folders", list)
-    monkeypatch.setattr(ncu, "_INSTALLED_ALONE", str(tmp_path))
+    monkeypatch.setattr(ncu, "_STANDALONE_FOLDER", str(tmp_path))
     (tmp_path / "saved").write_bytes(b"NVR\0")
     for words in (["--", sys.executable], [tmp_path / "saved"]):
         assert "(ncu) was not found. Install it" in counters(*words).error
@@ -158,7 +158,8 @@ def test_the_report_is_kept_and_never_overwritten(counters, stand_in, tmp_path):
 
 def test_at_the_time_limit_the_command_and_its_children_end(counters, stand_in, tmp_path, monkeypatch):
     stand_in()
-    monkeypatch.setattr(collection, "_SAVING_S", 1.0)
+    monkeypatch.setattr(profiling, "_SAVE_WAIT_S", 0.2)
+    monkeypatch.setattr(profiling, "_EXIT_WAIT_S", 0.2)
     result = counters("--timeout", "1", "--", "sh", "-c", f"sleep 60 & echo $! > {tmp_path}/pid; wait")
     assert result.status == 1
     assert "stopped after 1 s" in result.err

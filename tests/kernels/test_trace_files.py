@@ -1,11 +1,13 @@
 """`matcha kernels summary` on files that are saved otherwise, damaged or foreign."""
 
 import gzip
+import os
 from pathlib import Path
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._kernels.traces import document, read_trace, reader
+from opentelemetry_instrumentation_matcha._kernels.errors import KernelFileError
+from opentelemetry_instrumentation_matcha._kernels.traces import chrome_json, kineto
 from support.runfiles import Recording
 from support.traces import SMALL, column, gpu, host, text_of
 
@@ -32,19 +34,17 @@ def test_files_as_people_save_them(summary, content):
 @pytest.mark.parametrize("size", [4, 5, 7, 64])
 def test_it_does_not_matter_where_chunks_end(summary, monkeypatch, size):
     expected = summary(SMALL)
-    monkeypatch.setattr(document, "_CHUNK_BYTES", size)
+    monkeypatch.setattr(chrome_json, "_CHUNK_LENGTH", size)
     assert summary(SMALL) == expected
 
 
-def test_a_trace_that_is_cut_anywhere_says_so(tmp_path):
-    path, packed = tmp_path / "trace", gzip.compress(SMALL.encode())
-    for content in [
-        *(SMALL[:n].encode() for n in range(1, len(SMALL))),
-        *(packed[:n] for n in range(2, len(packed), 9)),
-    ]:
-        path.write_bytes(content)
-        with pytest.raises(document.KernelFileError, match="cut off"):
-            read_trace(path)
+@pytest.mark.parametrize("whole", [SMALL.encode(), gzip.compress(SMALL.encode())], ids=["plain", "gzipped"])
+def test_a_trace_that_is_cut_anywhere_says_so(tmp_path, whole):
+    (path := tmp_path / "trace").write_bytes(whole)
+    for size in range(len(whole) - 1, 1, -1):
+        os.truncate(path, size)
+        with pytest.raises(KernelFileError, match="cut off"):
+            kineto.read_trace(path)
 
 
 @pytest.mark.parametrize(
@@ -74,10 +74,16 @@ def test_other_files_get_a_clear_error(command, content, message):
     assert (out, len(err.splitlines())) == ("", 1)
 
 
-@pytest.mark.parametrize(("module", "limit"), [(document, "MOST_BYTES"), (reader, "MOST_EVENTS")])
+@pytest.mark.parametrize(("module", "limit"), [(chrome_json, "MAX_BYTES"), (kineto, "MAX_EVENTS")])
 def test_limits(command, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 2)
     assert "profile fewer steps" in command(SMALL, status=1).err
+
+
+def test_events_that_are_passed_over_may_hold_anything(summary):
+    odd = [{"ph": "M", "name": 5, "args": []}, host("cpu_op", "triton", 9, 1, grid="grid(64)", items=[{}, {}])]
+    kernels = [gpu("a", start, 1) for start in range(3)]
+    assert summary(text_of(odd, *kernels, odd, later=[{}, {}])) == summary(text_of(*kernels))
 
 
 def test_kinetos_own_slips_are_mended(summary, command):

@@ -1,0 +1,276 @@
+"""This module sums up a trace: where the GPUs' time went, by kernel and by what launched it.
+
+A GPU runs behind the host, by whole steps at times. So a kernel belongs to the operator, scope and step that were open
+when it was launched, and never to those that were open when it ran.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import functools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from .._kernels.names import NameIndex
+from .._kernels.occupancy import Occupancy, theoretical_occupancy
+from .._kernels.traces.model import Activity, Call, Collective, Device, Kind, Launch, Range, Step, Thread, Trace
+from .._kernels.traces.timing import (
+    BusyTimes,
+    Totals,
+    busy_ns,
+    busy_times,
+    by_device,
+    span_ns,
+    totals_by,
+    totals_by_name,
+)
+
+_BACKWARD_PREFIX = "autograd::engine::"
+_PYTHON_FUNCTION = re.compile(r".+\(\d+\): ")
+_FRAMEWORK_FILE = re.compile(r"(.*-packages/)?(torch|triton)/|.*torchinductor_|<frozen |(.*/)?contextlib\.py")
+
+
+class DeviceSummary(NamedTuple):
+    """This says how one GPU spent the trace's span."""
+
+    id: int | str
+    name: str | None
+    times: BusyTimes
+
+
+class LaunchSummary(NamedTuple):
+    """This sums up the runs of a kernel that were launched alike on one GPU."""
+
+    launch: Launch
+    totals: Totals
+    occupancy: Occupancy | None
+
+
+class KernelSummary(NamedTuple):
+    """This sums up the runs of one kernel."""
+
+    name: str
+    kind: Kind
+    totals: Totals
+    launches: list[LaunchSummary]
+
+
+class CopySummary(NamedTuple):
+    """This sums up the copies of one kind."""
+
+    name: str
+    totals: Totals
+    size_bytes: int | None
+
+
+class StepSummary(NamedTuple):
+    """This sums up the kernels that one step launched. Its busy time includes its copies."""
+
+    name: str
+    number: int | None
+    totals: Totals
+    busy_ns: int
+
+
+@dataclass(frozen=True)
+class TraceSummary:
+    """A summary groups a trace's activities in each way that is shown. But for the steps, the longest comes first."""
+
+    all_kernels: Totals
+    times: BusyTimes
+    devices: list[DeviceSummary]
+    launched_count: int  # of the activities whose call is in the trace
+    launched_times: BusyTimes
+    unassigned: Totals  # the kernels whose call is not
+    kernels: list[KernelSummary]
+    copies: list[CopySummary]
+    collectives: dict[Collective, Totals]
+    operators: dict[str, Totals]
+    scopes: dict[str, Totals]  # each includes those inside it
+    call_sites: dict[str, Totals]
+    steps: list[StepSummary]
+
+
+def summarize_trace(trace: Trace) -> TraceSummary:
+    """Sum up a trace."""
+    kernels, span = trace.kernels, span_ns(trace.activities)
+    launched = [activity for activity in trace.activities if activity.call]
+    origins = _find_origins(trace)
+    devices = [
+        DeviceSummary(device, trace.devices.get(device, Device()).name, busy_times(own, span))
+        for device, own in by_device(trace.activities).items()
+    ]
+    return TraceSummary(
+        all_kernels=Totals(kernels),
+        times=devices[0].times if len(devices) == 1 else busy_times(trace.activities, span),
+        devices=devices,
+        launched_count=len(launched),
+        launched_times=busy_times(launched, span_ns(launched)),
+        unassigned=Totals([kernel for kernel in kernels if not kernel.call]),
+        kernels=[_kernel(trace, name, totals) for name, totals in totals_by_name(kernels).items()],
+        copies=[_copy(name, totals) for name, totals in totals_by_name(trace.copies).items()],
+        collectives={key: totals for key, totals in totals_by(lambda one: one.collective, kernels).items() if key},
+        operators=_by_known_name(lambda kernel: origins[kernel.call].operator, kernels),
+        scopes=_by_scope(kernels, origins),
+        call_sites=_by_known_name(lambda kernel: origins[kernel.call].call_site, kernels),
+        steps=list(_steps(trace, origins)),
+    )
+
+
+def _kernel(trace: Trace, name: str, totals: Totals) -> KernelSummary:
+    launches = [
+        LaunchSummary(launch, own, _occupancy(trace.devices.get(device, Device()), launch))
+        for (device, launch), own in totals_by(lambda one: (one.device, one.launch), totals.activities).items()
+        if launch
+    ]
+    return KernelSummary(name, totals.activities[0].kind, totals, launches)
+
+
+def _occupancy(device: Device, launch: Launch) -> Occupancy | None:
+    sm = device.multiprocessor
+    if not (sm and launch.block) or launch.registers is None or launch.shared_memory_bytes is None:
+        return None
+    occupancy = theoretical_occupancy(sm, math.prod(launch.block), launch.registers, launch.shared_memory_bytes)
+    return occupancy if occupancy.blocks else None  # the kernel did run, so the trace must misdescribe it
+
+
+def _copy(name: str, totals: Totals) -> CopySummary:
+    sizes = [copy.size_bytes for copy in totals.activities if copy.size_bytes is not None]
+    return CopySummary(name, totals, sum(sizes) if len(sizes) == totals.count else None)
+
+
+def _by_known_name(name_of: Callable[[Activity], str | None], kernels: Sequence[Activity]) -> dict[str, Totals]:
+    return {name: totals for name, totals in totals_by(name_of, kernels).items() if name is not None}
+
+
+def _by_scope(kernels: Sequence[Activity], origins: _Origins) -> dict[str, Totals]:
+    scopes: dict[str, Totals] = collections.defaultdict(lambda: Totals([]))
+    for kernel in kernels:
+        for name in dict.fromkeys(origins[kernel.call].scopes):
+            scopes[name].activities.append(kernel)
+    return dict(sorted(scopes.items(), key=lambda item: -item[1].total_us))
+
+
+def _steps(trace: Trace, origins: _Origins) -> Iterator[StepSummary]:
+    by_step = totals_by(lambda activity: origins[activity.call].step, trace.activities)
+    for name, number in {step.name: step.number for step in trace.steps}.items():
+        activities = by_step[name].activities if name in by_step else []
+        kernels = [activity for activity in activities if activity.kind is not Kind.COPY]
+        yield StepSummary(name, number, Totals(kernels), busy_ns(activities))
+
+
+# Where on the host each call came from
+
+
+class _Origin(Struct, gc=False):
+    """An origin is what was open on the host when a call was made."""
+
+    operator: str | None = None  # the innermost
+    scopes: tuple[str, ...] = ()  # the outermost first
+    call_site: str | None = None  # the innermost Python function outside PyTorch
+    step: str | None = None
+
+
+_Origins = Mapping[Call | None, _Origin]
+
+
+def _find_origins(trace: Trace) -> _Origins:
+    calls = list(dict.fromkeys(one.call for one in trace.activities if one.call))  # a graph's kernels share one
+    calls.sort(key=lambda call: call.time_ns)
+    operators, backward = {}, set()
+    for call, ranges in _enclosing(trace.operators, calls):
+        operators[call] = ranges[-1].name
+        if ranges[0].name.startswith(_BACKWARD_PREFIX):
+            backward.add(call)
+    scopes = {call: tuple([one.name for one in ranges]) for call, ranges in _enclosing(trace.scopes, calls)}
+    sites = {call: _call_site(ranges) for call, ranges in _enclosing(trace.functions, calls)}
+    # Autograd launches from threads of its own, while the thread with the scopes and the stack waits for it.
+    moved = _moved_to_waiting_thread(calls, backward)
+    for copy, ranges in _enclosing(trace.scopes, moved):
+        scopes[moved[copy]] = (*[one.name for one in ranges], *scopes.get(moved[copy], ()))
+    for copy, ranges in _enclosing(trace.functions, moved):
+        sites[moved[copy]] = sites.get(moved[copy]) or _call_site(ranges)
+    origins: dict[Call | None, _Origin] = {None: _Origin()}
+    for call in calls:
+        step = _step_at(trace.steps, call.time_ns)
+        origins[call] = _Origin(operators.get(call), scopes.get(call, ()), sites.get(call), step)
+    return origins
+
+
+def _moved_to_waiting_thread(calls: Sequence[Call], backward: set[Call]) -> dict[Call, Call]:
+    """Copy autograd's calls to the thread of their process that makes the most others. Map each copy to its call."""
+    counts = collections.Counter(call.thread for call in calls if call not in backward)
+    waiting = {thread[0]: thread for thread, _ in reversed(counts.most_common())}
+    moves = ((waiting.get(call.thread[0], call.thread), call) for call in calls if call in backward)
+    return {Call(thread, call.time_ns): call for thread, call in moves if thread != call.thread}
+
+
+def _enclosing(ranges: Mapping[Thread, list[Range]], calls: Iterable[Call]) -> Iterator[tuple[Call, list[Range]]]:
+    """Yield each call that is inside any range of its thread, with those ranges from the outermost.
+
+    The calls must come in order of time.
+    """
+    unopened = {thread: sorted(own, key=lambda r: (r.start_ns, -r.end_ns))[::-1] for thread, own in ranges.items()}
+    stacks: dict[Thread, list[Range]] = {}
+    for call in calls:
+        if (coming := unopened.get(call.thread)) is None:
+            continue
+        stack, time = stacks.get(call.thread, []), call.time_ns
+        while coming and coming[-1].start_ns <= time:
+            stack.append(coming.pop())
+        stack = stacks[call.thread] = [one for one in stack if one.end_ns > time]
+        if stack:
+            yield call, stack
+
+
+def _call_site(functions: Sequence[Range]) -> str | None:
+    return next((function.name for function in reversed(functions) if _is_users_code(function.name)), None)
+
+
+@functools.lru_cache(maxsize=4096)
+def _is_users_code(function: str) -> bool:
+    return bool(_PYTHON_FUNCTION.match(function)) and not _FRAMEWORK_FILE.match(function)
+
+
+def _step_at(steps: Sequence[Step], time_ns: int) -> str | None:
+    following = bisect.bisect_right(steps, time_ns, key=lambda step: step.start_ns)
+    return steps[following - 1].name if following and time_ns < steps[following - 1].end_ns else None
+
+
+# How much profiled kernels matter in a real run, which a pass over a few launches cannot tell
+
+
+class TraceShare(NamedTuple):
+    """This is one kernel's part of a trace."""
+
+    name: str
+    launches: int
+    total_us: float
+    share_pct: float | None  # of the time of all the trace's kernels
+
+
+class TraceShares(NamedTuple):
+    """These are a trace's kernels, divided into those that have counters and the others."""
+
+    profiled: Mapping[str, TraceShare]  # by the name in the profile
+    unprofiled: Sequence[TraceShare]  # the longest first
+
+
+def find_in_trace(profiled: Iterable[str], trace: Trace) -> TraceShares:
+    """Find the kernels that Nsight Compute has profiled in a trace of the same program, by their names."""
+    totals = totals_by_name(trace.kernels)
+    whole_us = sum(one.total_us for one in totals.values())
+    shares = {
+        name: TraceShare(name, one.count, one.total_us, 100 * one.total_us / whole_us if whole_us else None)
+        for name, one in totals.items()
+    }
+    index = NameIndex(shares)
+    found = {name: shares[match] for name in profiled if (match := index.find(name))}
+    taken = {share.name for share in found.values()}
+    return TraceShares(found, [share for share in shares.values() if share.name not in taken])

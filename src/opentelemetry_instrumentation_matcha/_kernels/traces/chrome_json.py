@@ -1,0 +1,190 @@
+"""This module streams the events of a file in Chrome's trace format: a list, alone or under `traceEvents`.
+
+Loaded whole, a trace would take many times its size in memory, and msgspec does not stream. So the text is read in
+chunks, and msgspec decodes all of a chunk's whole events in one call. The `json` module takes the rest a value at a
+time: the fields round the list, an event that straddles two chunks, and any chunk that msgspec refuses.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Generic, TextIO, TypeVar
+
+import msgspec
+
+from ..._files import CutOffError, FileError, open_text
+from ..errors import KernelFileError
+
+MAX_BYTES = 4 * 10**9  # reading takes memory in proportion, which benchmarks/kernel_traces.py measures
+_MAX_VALUE_LENGTH = 16_000_000  # without a limit, one unclosed quote would pull the whole file into memory
+_CHUNK_LENGTH = 1 << 16  # small, so that an invalid event sends few others the slow way
+
+_NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
+_UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]*\s*")
+_UP_TO_LAST_EVENT = re.compile(r".*\}(?=\s*,\s*\{)", re.DOTALL)
+_EVENT_END = re.compile(r'\}(?=\s*,\s*\{\s*"(?:ph|name)":)')
+_decode_value = json.JSONDecoder(strict=False).raw_decode
+
+Event = TypeVar("Event")
+
+
+class NotATraceError(Exception):
+    """A file is no trace. The message is a reason, such as "it is not JSON"."""
+
+
+class EventStream(Generic[Event]):
+    """Iterating over a stream reads the file once, and gives its events. It raises KernelFileError or NotATraceError.
+
+    Args:
+        path: A file or a pipe, plain or gzipped.
+        event_type: The struct to decode events into. One that came the slow way is given as plain JSON values.
+        repair: Makes the best of the text of one event that is not valid JSON, or raises ValueError.
+    """
+
+    def __init__(self, path: Path, event_type: type[Event], repair: Callable[[str], object]) -> None:
+        self.fields: dict[str, Any] = {}  # all but the events; complete once those have been read
+        self._path = path
+        self._decoder = msgspec.json.Decoder(list[event_type])  # type: ignore[valid-type]
+        self._repair = repair
+        self._file: TextIO
+        self._text = ""  # what has been read, of which all before `_at` has been decoded
+        self._at = 0
+        self._is_fresh = False  # whether msgspec has yet to be tried on this text
+        self._length_read = self._lines_dropped = 0
+
+    def __iter__(self) -> Iterator[Event | object]:
+        try:
+            with open_text(self._path, ignore_trailing_bytes=True) as self._file:
+                yield from self._document()
+        except CutOffError:
+            raise self._cut_off() from None
+        except FileError as error:
+            raise KernelFileError(str(error)) from error
+
+    def _document(self) -> Iterator[Event | object]:
+        if not (opening := self._peek()):
+            raise KernelFileError(f"{self._path}: the file is empty")
+        if opening not in "{[":
+            raise NotATraceError("it is not JSON")
+        yield from self._object() if opening == "{" else self._events()
+        if self._peek() in ("{", "["):
+            raise KernelFileError(f"{self._path}: another JSON document follows the trace; give each a file of its own")
+        while self._read_chunk(_CHUNK_LENGTH):  # gzip's checksum comes last
+            pass
+
+    def _object(self) -> Iterator[Event | object]:
+        has_events = False
+        for _ in self._items("{", "}"):
+            key = self._value()
+            self._expect(":")
+            if key == "traceEvents" and self._peek() == "[":
+                has_events = True
+                yield from self._events()
+            else:
+                self.fields[str(key)] = self._value()
+        if not has_events and "run_id" in self.fields:
+            raise KernelFileError(f"{self._path}: this is a run file; name the trace first, and this after --run")
+        if not has_events:
+            raise NotATraceError('it has no list of "traceEvents"')
+
+    def _events(self) -> Iterator[Event | object]:
+        for _ in self._items("[", "]"):
+            if events := self._batch():
+                yield from events
+            else:
+                yield self._value(is_event=True)
+
+    def _items(self, opening: str, closing: str) -> Iterator[None]:
+        """Pass over the punctuation of an object or a list, and stop before each item for the caller to decode it."""
+        self._expect(opening)
+        while self._peek() != closing:
+            yield
+            if self._peek() != closing:
+                self._expect(",")
+        self._expect(closing)
+
+    def _batch(self) -> list[Event]:
+        """Decode the whole events that are in hand, or none if there is any fault among them."""
+        is_fresh, self._is_fresh = self._is_fresh, False
+        if not (is_fresh and (found := _UP_TO_LAST_EVENT.match(self._text, self._at))):
+            return []
+        try:  # if the match ends inside an event or after the list, this is not valid JSON either
+            events = self._decoder.decode(f"[{found[0]}]")
+        except (msgspec.DecodeError, RecursionError):
+            return []
+        self._at = found.end()
+        return events
+
+    def _value(self, *, is_event: bool = False) -> object:
+        self._peek()
+        while True:
+            try:
+                value, end = _decode_value(self._text, self._at)
+            except json.JSONDecodeError as error:
+                ran_out = error.msg.startswith("Unterminated") or _UNFINISHED_TOKEN.fullmatch(self._text, error.pos)
+                if is_event and not ran_out and (event_end := _EVENT_END.search(self._text, self._at)):
+                    return self._repaired(event_end.end(), error.pos)
+                if not self._read_more():
+                    raise (self._cut_off() if ran_out else self._invalid_at(error.pos)) from None
+            except (ValueError, RecursionError):  # a number of too many digits, or nesting without end
+                raise self._invalid_at(self._at) from None
+            else:
+                if not _UNFINISHED_TOKEN.fullmatch(self._text, end):  # otherwise a number might go on
+                    self._at = end
+                    return value
+                if not self._read_more():
+                    raise self._cut_off()
+
+    def _repaired(self, end: int, fault: int) -> object:
+        text, self._at = self._text[self._at : end], end
+        try:
+            return self._repair(text)
+        except (ValueError, RecursionError):
+            raise self._invalid_at(fault) from None
+
+    def _peek(self) -> str:
+        """Move to the next character that is not space and return it, or return "" at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._read_more():
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def _expect(self, character: str) -> None:
+        if (found := self._peek()) != character:
+            raise self._invalid_at(self._at) if found else self._cut_off()
+        self._at += 1
+
+    def _read_more(self) -> bool:
+        """Drop the text that has been decoded and add a chunk. Return False at the end of the file."""
+        rest = self._text[self._at :]
+        if len(rest) > _MAX_VALUE_LENGTH:
+            raise self._error_at(self._at, f"a value is damaged, or over {_MAX_VALUE_LENGTH:,} characters long")
+        if not (
+            chunk := self._read_chunk(max(_CHUNK_LENGTH, len(rest)))
+        ):  # a long value is then tried only a few times
+            return False
+        self._lines_dropped += self._text.count("\n", 0, self._at)
+        self._text, self._at, self._is_fresh = rest + chunk, 0, True
+        return True
+
+    def _read_chunk(self, length: int) -> str:
+        chunk = self._file.read(length)
+        self._length_read += len(chunk)
+        if max(self._length_read, self._path.stat().st_size) > MAX_BYTES:
+            raise KernelFileError(f"{self._path}: over {MAX_BYTES // 10**9} GB; profile fewer steps")
+        return chunk
+
+    def _cut_off(self) -> KernelFileError:
+        return KernelFileError(f"{self._path}: the trace is cut off; its job or its copying was stopped too soon")
+
+    def _invalid_at(self, position: int) -> KernelFileError:
+        return self._error_at(position, f"not valid JSON at {self._text[position : position + 30]!r}")
+
+    def _error_at(self, position: int, problem: str) -> KernelFileError:
+        line = self._lines_dropped + self._text.count("\n", 0, position) + 1
+        return KernelFileError(f"{self._path}, line {line}: {problem}")

@@ -1,0 +1,152 @@
+"""This module adds up the time of activities, and shares measured energy out by that time.
+
+Streams overlap, so there are two sums. In a total every activity counts in full, and in busy time every moment of a
+GPU counts once. The functions for busy time need the activities in order of their start.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import itertools
+import math
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from .model import Activity, Kind
+
+# This is five ticks of NVIDIA's energy counter. Over less, the total itself is too uncertain to share out.
+MIN_APPORTIONED_S = 0.5
+
+Key = TypeVar("Key", bound=Hashable)
+
+
+@dataclass
+class Totals:
+    """Totals sum up the durations of activities that have something in common."""
+
+    activities: list[Activity]
+
+    @property
+    def count(self) -> int:
+        return len(self.activities)
+
+    @functools.cached_property
+    def total_us(self) -> float:
+        return sum([activity.end_ns - activity.start_ns for activity in self.activities]) / 1000
+
+    def percentile_us(self, percent: float) -> float:
+        """Return a percentile of the durations, interpolated as NumPy's is."""
+        durations = self._sorted_durations_ns
+        below, fraction = divmod((len(durations) - 1) * percent / 100, 1)
+        low, high = durations[int(below)], durations[min(int(below) + 1, len(durations) - 1)]
+        return round(low + (high - low) * fraction) / 1000
+
+    @functools.cached_property
+    def _sorted_durations_ns(self) -> list[int]:
+        return sorted([activity.end_ns - activity.start_ns for activity in self.activities])
+
+
+def totals_by(key: Callable[[Activity], Key], activities: Iterable[Activity]) -> dict[Key, Totals]:
+    """Group activities by a key, with the longest group first."""
+    totals = [(name, Totals(group)) for name, group in _grouped(key, activities).items()]
+    return dict(sorted(totals, key=lambda item: -item[1].total_us))
+
+
+def totals_by_name(activities: Iterable[Activity]) -> dict[str, Totals]:
+    """Group activities by their name, with the longest group first."""
+    return totals_by(lambda activity: activity.name, activities)
+
+
+def by_device(activities: Iterable[Activity]) -> dict[int | str, list[Activity]]:
+    """Group activities by their GPU, keeping their order."""
+    return _grouped(lambda activity: activity.device, activities)
+
+
+def _grouped(key: Callable[[Activity], Key], activities: Iterable[Activity]) -> dict[Key, list[Activity]]:
+    groups: dict[Key, list[Activity]] = collections.defaultdict(list)
+    for activity in activities:
+        groups[key(activity)].append(activity)
+    return groups
+
+
+def span_ns(activities: Sequence[Activity]) -> int:
+    """Return the time from the first start to the last end."""
+    return max(activity.end_ns for activity in activities) - activities[0].start_ns if activities else 0
+
+
+def busy_ns(activities: Iterable[Activity]) -> int:
+    """Return the time in which any of the activities ran on a GPU, added over the GPUs."""
+    total = 0
+    for own in by_device(activities).values():
+        reached = own[0].start_ns
+        for activity in own:
+            if (end := activity.end_ns) > reached:
+                total += end - (activity.start_ns if activity.start_ns > reached else reached)
+                reached = end
+    return total
+
+
+class BusyTimes(NamedTuple):
+    """These say how GPUs spent a span, in nanoseconds. All but the span are added over the GPUs.
+
+    Compute and the two exposed times add up to the busy time.
+    """
+
+    span: int
+    busy: int
+    idle: int
+    compute: int
+    communication: int
+    copy: int
+    exposed_communication: int  # with no computing beside it
+    exposed_copy: int  # with no kernel beside it
+
+
+def busy_times(activities: Sequence[Activity], span: int) -> BusyTimes:
+    """Divide a span of so many nanoseconds, on each GPU that has any of the activities, by what the GPU was doing."""
+
+    def busy_with(*kinds: Kind) -> int:
+        chosen = [activity for activity in activities if activity.kind in kinds]
+        return busy if len(chosen) == len(activities) else busy_ns(chosen)
+
+    busy = busy_ns(activities)
+    idle = len({activity.device for activity in activities}) * span - busy
+    compute, communication = busy_with(Kind.COMPUTE), busy_with(Kind.COMMUNICATION)
+    kernels = busy_with(Kind.COMPUTE, Kind.COMMUNICATION) if communication else compute
+    return BusyTimes(span, busy, idle, compute, communication, busy_with(Kind.COPY), kernels - compute, busy - kernels)
+
+
+class ApportionedEnergy:
+    """This shares the energy that `gpus` GPUs used in a window among the activities in it, and idle time.
+
+    No sensor is fast enough to measure one kernel in a live run. So each moment gets the same energy, and the parts add
+    up to `measured_j`.
+    """
+
+    def __init__(self, measured_j: float, window_ns: int, gpus: int, activities: Sequence[Activity]) -> None:
+        devices = by_device(activities).values()
+        busy = [busy_ns(own) for own in devices]
+        # A GPU that runs behind the host can be busy with a step's kernels for longer than the step lasts.
+        idle_ns = sum(max(0, window_ns - own_ns) for own_ns in busy) + (gpus - len(devices)) * window_ns
+        self._j_per_ns = measured_j / (sum(busy) + idle_ns)
+        self._shares_ns = {activity: share for own in devices for activity, share in _shares_ns(own).items()}
+        self.idle_j = idle_ns * self._j_per_ns
+
+    def joules(self, activities: Iterable[Activity]) -> float:
+        """Return the part of some of the activities."""
+        return math.fsum(map(self._shares_ns.__getitem__, activities)) * self._j_per_ns
+
+
+def _shares_ns(activities: Sequence[Activity]) -> dict[Activity, float]:
+    """Divide each busy moment of one GPU equally among the activities that ran in it."""
+    changes = collections.Counter(activity.start_ns for activity in activities)
+    changes.subtract(activity.end_ns for activity in activities)
+    times = sorted(changes)
+    share_until = dict.fromkeys(times[:1], 0.0)  # of an activity that had run all along
+    running = 0
+    for time, following in itertools.pairwise(times):
+        running += changes[time]
+        share_until[following] = share_until[time] + ((following - time) / running if running else 0.0)
+    return {activity: share_until[activity.end_ns] - share_until[activity.start_ns] for activity in activities}
