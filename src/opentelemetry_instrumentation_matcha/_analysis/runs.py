@@ -52,7 +52,7 @@ class _Collector:
         """Take in the records of one file."""
         writers: dict[Hashable, Process] = {}
         for line, record, _ in entries:
-            key = record.run_id, record.process
+            key = record.process or (record.run_id,)
             try:
                 if isinstance(record, StartRecord):
                     writers[key] = self._begin(record, file, position)

@@ -71,6 +71,7 @@ def read_runs(paths: Sequence[Path], warn: Warn, _: object) -> list[Run]:  # MOV
 def summarize(run: Any, old_path: Any = None) -> RunSummary:  # MOVED: only `run: Run` will stay
     """Work out the figures of one run."""
     processes, path = (run, old_path) if old_path else run
+    medians = _metric_medians(processes)  # first, so that its sorting and the series are not in memory at once
     total, steps = RunTotal(processes), merge_steps(processes)
     return RunSummary(
         path=path,
@@ -90,7 +91,7 @@ def summarize(run: Any, old_path: Any = None) -> RunSummary:  # MOVED: only `run
         steps=steps,
         energy_per_step_j=steps.energy_per_step_j,
         split=_split(total, steps),
-        metric_medians=_metric_medians(processes),
+        metric_medians=medians,
     )
 
 
