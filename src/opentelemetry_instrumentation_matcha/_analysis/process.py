@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .._energy.tariff import Tariff
-from .._records.model import SHORTEST_UUID as SHORTEST_UUID  # MOVED
 from .._records.model import (
+    SHORTEST_UUID,
     EnergyRecord,
     GpuEnergy,
     GpuInfo,

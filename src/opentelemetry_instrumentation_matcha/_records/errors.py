@@ -1,5 +1,1 @@
-"""The one error that reading raises."""
-
-
-class RunFileError(Exception):
-    """Its message names the file and, where there is one, the line."""
+from .reader import RunFileError as RunFileError  # MOVED

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from .errors import RunFileError
+from .reader import RunFileError
 
 _ENDINGS = (".jsonl", ".jsonl.gz")
 _PART = re.compile(r".+\.[0-9]+\.jsonl")

@@ -11,7 +11,6 @@ import functools
 import itertools
 import json
 import operator
-import os
 import re
 import types
 import typing
@@ -23,20 +22,15 @@ from typing import Any
 import msgspec
 
 from .._files import CutOffError, FileError, open_text
-from .errors import RunFileError as RunFileError
-from .finding import find_files as find_files  # MOVED
 from .model import RECORD_TYPES, OtherRecord, Record, RecordError, StartRecord
-from .untyped import RECORD_OPENING as RECORD_OPENING  # MOVED
-from .untyped import START_TYPES as START_TYPES  # MOVED
-from .untyped import read_records as read_records  # MOVED
 from .usematcha import Sessions
 
 MAX_LINE_LENGTH = 8_000_000  # bounds the memory that a file without line breaks can take
-_MOST_HELD_BACK = 10_000  # records; two steps' worth for thousands of ranks, and a bound if a job never steps again
+_MOST_HELD_BACK = 10_000  # records: two steps of thousands of ranks, and a bound if a job never steps again
 
 Warn = Callable[[str], None]
 Entry = tuple[int, Record, str]
-"""A record, with the number of its line before it and the JSON that it came from after it."""
+"""A line number, the record on that line, and the JSON that it came from."""
 
 _RECORD_OPENING = re.compile(r'(?=\{"type": ?"\w{1,40}", ?"ts":)')
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]*")
@@ -48,6 +42,10 @@ _DESCRIPTIONS: dict[object, str] = {
     datetime: "a time such as 2026-01-31T12:00:00.000Z",
     list[str]: "a list of strings",
 }
+
+
+class RunFileError(Exception):
+    """A run file cannot be read. The message names the file and, where there is one, the line."""
 
 
 class _NotARecordError(Exception):
@@ -104,7 +102,7 @@ def error_at(file: Path, line: int, problem: object) -> RunFileError:
 
 
 def _decode_file(file: Path, warn: Warn) -> Iterator[Entry]:
-    cut_off: list[int] = []  # the lines of such records since the last whole one
+    cut_off: list[int] = []  # the lines whose records are cut off, since the last whole record
     is_empty = True
     try:
         for number, line in _numbered_lines(file):
@@ -125,10 +123,9 @@ def _decode_file(file: Path, warn: Warn) -> Iterator[Entry]:
 
 
 def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
-    gzipped = Path(f"{file}.gz")  # a running job may have gzipped the part since it was listed
     number = 0
     try:
-        with open_text(gzipped if not os.path.exists(file) and os.path.exists(gzipped) else file) as text:  # noqa: PTH110
+        with open_text(file) as text:
             while line := text.readline(MAX_LINE_LENGTH + 1):
                 number += 1
                 if len(line) > MAX_LINE_LENGTH and not line.endswith("\n"):
@@ -137,7 +134,10 @@ def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
     except CutOffError:
         raise
     except FileError as error:
-        raise RunFileError(f"{error} after line {number}" if number else str(error)) from error
+        gzipped = Path(f"{file}.gz")  # a running job may have gzipped the part since it was listed
+        if not (isinstance(error.__cause__, FileNotFoundError) and gzipped.exists()):
+            raise RunFileError(f"{error} after line {number}" if number else str(error)) from error
+        yield from _numbered_lines(gzipped)
 
 
 def _decode_ordinary(line: str) -> Record | None:
