@@ -273,7 +273,8 @@ def test_a_wrong_record_names_its_line(file, capsys, kind, wrong):
 
 
 def test_json_is_strict(file):
-    run = Recording().step(1e29, 1e-9, train_metrics={"loss": -1e308}).step(1e-9, 9e7, train_metrics={"loss": 1e308})
+    run = Recording().step(1e29, 1e-9, gpus=None, avg_power_w=None, train_metrics={"loss": -1e308})
+    run.step(1e-9, 9e7, train_metrics={"loss": 1e308})
     write(file, run.end(gpus=None, avg_power_w=None))
     assert json.loads(matcha("report", "--json", file), parse_constant=pytest.fail)["runs"][0]["total_steps"] == 2
     assert "loss: -1.000e+308" in matcha("report", file)

@@ -7,9 +7,9 @@ import functools
 import os
 from pathlib import Path
 
-from .._analysis.detail import DetailedProcess
+from .._analysis.process import Process as DetailedProcess
 from .._analysis.report.model import build_reports
-from .._analysis.summary import read_runs
+from .._analysis.runs import read_runs
 from .._energy.tariff import Tariff
 from .._messages import CommandError, say
 from .._records.reader import RunFileError
@@ -49,7 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         check_page(arguments.html)  # before reading, which can take a while
     try:
-        runs = read_runs(arguments.paths, say, DetailedProcess)
+        runs = read_runs(arguments.paths, say)
     except RunFileError as error:
         raise CommandError(str(error)) from error
     given = Tariff(**{name: getattr(arguments, name) for name in _FACTORS})

@@ -9,10 +9,11 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from ..detail import DetailedProcess, GpuState
+from ..details import GpuState
 from ..peers import IDLE_UTILIZATION, median_gpu
-from ..run_total import Interval, RunTotal
+from ..process import Process
 from ..step_series import StepSeries
+from ..summary import Interval, RunTotal
 from .power import GpuPower, power_by_gpu
 
 # The manual states these three rules.
@@ -66,7 +67,7 @@ class Rank:
     seconds_per_step: float | None
 
 
-def working_time(processes: Sequence[DetailedProcess], steps: StepSeries) -> list[Interval]:
+def working_time(processes: Sequence[Process], steps: StepSeries) -> list[Interval]:
     """Returns when every rank was stepping or, without steps, from the first to the last busy moment of any GPU."""
     windows = []
     for stretch in steps.stretches:
@@ -83,7 +84,7 @@ def working_time(processes: Sequence[DetailedProcess], steps: StepSeries) -> lis
 
 
 def gpus_of(
-    processes: Sequence[DetailedProcess], ranks: Sequence[Rank], total: RunTotal, working: Sequence[Interval]
+    processes: Sequence[Process], ranks: Sequence[Rank], total: RunTotal, working: Sequence[Interval]
 ) -> list[Gpu]:
     """Lists each GPU of a run once, in order of host and index."""
     powers = power_by_gpu(processes)
@@ -135,21 +136,21 @@ def by_model(gpus: Iterable[Gpu]) -> list[list[Gpu]]:
     return list(models.values())
 
 
-def ranks_of(processes: Sequence[DetailedProcess]) -> list[Rank]:
+def ranks_of(processes: Sequence[Process]) -> list[Rank]:
     """Lists each rank of a run once, in order."""
-    attempts: dict[int, list[DetailedProcess]] = collections.defaultdict(list)
+    attempts: dict[int, list[Process]] = collections.defaultdict(list)
     for process in processes:
         if process.rank is not None:
             attempts[process.rank].append(process)
     return [_rank(number, attempts[number]) for number in sorted(attempts)]
 
 
-def stepping_gpus(process: DetailedProcess) -> tuple[str, ...]:
+def stepping_gpus(process: Process) -> tuple[str, ...]:
     """Returns the keys of the GPUs on which a process's steps were measured."""
     return tuple(map(process.gpu_key, sorted(process.steps.gpu_energy_j.by_index() or process.gpus)))
 
 
-def _rank(number: int, attempts: Sequence[DetailedProcess]) -> Rank:
+def _rank(number: int, attempts: Sequence[Process]) -> Rank:
     attempts = [process for process in attempts if process.steps.counts] or attempts
     measured, joules, seconds = 0, 0.0, 0.0
     for process in attempts:

@@ -6,8 +6,8 @@ import collections
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..detail import DetailedProcess
-from ..step_insides import Capture, KernelSums, known_sum
+from ..details import Capture, KernelSums, known_sum
+from ..process import Process
 from ..step_series import StepSeries
 from .gpus import stepping_gpus
 
@@ -53,7 +53,7 @@ class Kernels:
         return list(dict.fromkeys(capture.trace for capture in self.captures if capture.trace))
 
 
-def kernels_of(processes: Sequence[DetailedProcess], steps: StepSeries) -> Kernels | None:
+def kernels_of(processes: Sequence[Process], steps: StepSeries) -> Kernels | None:
     """Sums a run's kernels, or returns None if no step was profiled."""
     if not (profiled := [process for process in processes if process.kernels.captures]):
         return None
@@ -79,7 +79,7 @@ def kernels_of(processes: Sequence[DetailedProcess], steps: StepSeries) -> Kerne
     )
 
 
-def _ranks_per_gpu(profiled: Sequence[DetailedProcess], steps: StepSeries) -> dict[DetailedProcess, int]:
+def _ranks_per_gpu(profiled: Sequence[Process], steps: StepSeries) -> dict[Process, int]:
     """Counts the profiled ranks on each one's GPUs. Every one of them has apportioned all of those GPUs' energy."""
     stretch = {rank: position for position, one in enumerate(steps.stretches) for rank in one.ranks}
     places = {process: (stretch.get(process, process), stepping_gpus(process)) for process in profiled}
@@ -87,7 +87,7 @@ def _ranks_per_gpu(profiled: Sequence[DetailedProcess], steps: StepSeries) -> di
     return {process: counts[place] for process, place in places.items()}
 
 
-def _busy_share(seen: Sequence[tuple[Capture, DetailedProcess]]) -> float | None:
+def _busy_share(seen: Sequence[tuple[Capture, Process]]) -> float | None:
     gpus = {process: len(stepping_gpus(process)) or 1 for process in {process for _, process in seen}}
     timed = [(one.busy_us / 1e6, one.duration_s * gpus[of]) for one, of in seen if one.busy_us and one.duration_s]
     return min(1.0, sum(busy for busy, _ in timed) / sum(whole for _, whole in timed)) if timed else None

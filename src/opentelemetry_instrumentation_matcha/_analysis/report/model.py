@@ -10,10 +10,10 @@ from pathlib import Path
 
 from ..._energy.tariff import Tariff
 from ..comparison import named
-from ..detail import DetailedProcess
-from ..run_total import Interval, RunTotal
-from ..step_insides import known_sum
-from ..summary import RunSummary, summarize
+from ..details import known_sum
+from ..process import Process
+from ..runs import Run
+from ..summary import Interval, RunSummary, RunTotal, summarize
 from .curves import Curve
 from .gpus import Gpu, Rank, gpus_of, ranks_of, working_time
 from .kernels import Kernels, kernels_of
@@ -66,16 +66,16 @@ class Report:
         return Curve([self.joules_until(time) for time in curve.x], curve.y)
 
 
-def build_reports(runs: Sequence[tuple[list[DetailedProcess], Path]], given: Tariff, default: Tariff) -> list[Report]:
+def build_reports(runs: Sequence[Run], given: Tariff, default: Tariff) -> list[Report]:
     """Analyses each run. A factor for cost or carbon is the one `given`, else the one recorded, else the `default`."""
-    summaries = named([summarize(processes, path) for processes, path in runs])
+    summaries = named([summarize(run) for run in runs])
     return [
-        _report(name, run, processes, given, default)
-        for (name, run), (processes, _) in zip(summaries.items(), runs, strict=True)
+        _report(name, summary, run.processes, given, default)
+        for (name, summary), run in zip(summaries.items(), runs, strict=True)
     ]
 
 
-def _report(name: str, run: RunSummary, processes: Sequence[DetailedProcess], given: Tariff, default: Tariff) -> Report:
+def _report(name: str, run: RunSummary, processes: Sequence[Process], given: Tariff, default: Tariff) -> Report:
     total = RunTotal(processes)
     working = working_time(processes, run.steps)
     ranks = ranks_of(processes)
@@ -86,7 +86,7 @@ def _report(name: str, run: RunSummary, processes: Sequence[DetailedProcess], gi
         name=name,
         run=run,
         command=processes[0].command,
-        exit_code=next((int(one.exit_code) for one in reversed(processes) if one.exit_code is not None), None),
+        exit_code=next((one.exit_code for one in reversed(processes) if one.exit_code is not None), None),
         is_shared=any(process.is_shared for process in processes),
         span=(min(process.start for process in processes), max(process.end for process in processes)),
         working=working,
@@ -107,7 +107,7 @@ def _first_known(*tariffs: Tariff) -> Tariff:
     return Tariff(*(next((one for one in factors if one is not None), None) for factors in zip(*tariffs, strict=True)))
 
 
-def _losses(processes: Sequence[DetailedProcess]) -> dict[str, Curve]:
+def _losses(processes: Sequence[Process]) -> dict[str, Curve]:
     """Picks one training loss and one validation loss from the logged values."""
     lengths: dict[str, int] = {}
     for process in processes:
@@ -120,7 +120,7 @@ def _losses(processes: Sequence[DetailedProcess]) -> dict[str, Curve]:
     return {name: _loss(name, processes) for name in training[:1] + held_out[:1]}
 
 
-def _loss(name: str, processes: Sequence[DetailedProcess]) -> Curve:
+def _loss(name: str, processes: Sequence[Process]) -> Curve:
     """Takes a loss from one rank, and one process at a time, since ranks log the same steps."""
     loggers = [process for process in processes if name in process.loss_times]
     rank = max(loggers, key=lambda process: (len(process.loss_times[name]), -(process.rank or 0))).rank

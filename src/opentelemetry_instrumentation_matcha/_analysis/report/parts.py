@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, OTHER_PHASES
-from ..detail import DetailedProcess, SpanLog
+from ..details import SpanLog
+from ..process import Process
 from ..summary import RunSummary
 from .gpus import Gpu
 
@@ -39,7 +40,7 @@ class _Span(NamedTuple):
     energy_j: float
 
 
-def parts_of(run: RunSummary, processes: Sequence[DetailedProcess], gpus: Sequence[Gpu]) -> list[Part]:
+def parts_of(run: RunSummary, processes: Sequence[Process], gpus: Sequence[Gpu]) -> list[Part]:
     """Splits a run's total as `matcha diff` does, and then names what it can of each part."""
     total_j, split = run.total_energy_j, run.split
     if not total_j:
@@ -74,7 +75,7 @@ def parts_of(run: RunSummary, processes: Sequence[DetailedProcess], gpus: Sequen
 
 def _has_unmeasured_steps(run: RunSummary) -> bool:
     """A step has no energy if one of its GPUs gave no readings, so what the others used in it is left over."""
-    ranks = (cast("DetailedProcess", rank) for stretch in run.steps.stretches for rank in stretch.counted_j)
+    ranks = (rank for stretch in run.steps.stretches for rank in stretch.counted_j)
     return run.total_has_gaps and any(
         math.isnan(joules) and end - seconds / 2 > rank.steps.measured_from
         for rank in ranks
@@ -114,8 +115,7 @@ def _phases(run: RunSummary, steps_j: float) -> list[Part]:
     sums: dict[str, float] = collections.defaultdict(float)
     errors_j: dict[str, float] = collections.defaultdict(float)  # NaN where any rank's is unknown
     for stretch in run.steps.stretches:
-        for rank, counted_j in stretch.counted_j.items():
-            process = cast("DetailedProcess", rank)
+        for process, counted_j in stretch.counted_j.items():
             if not (process.phases.energy_j and (covered_j := _covered_by_phases(process, run))):
                 continue
             for name, joules in process.phases.energy_j.items():
@@ -133,7 +133,7 @@ def _phases(run: RunSummary, steps_j: float) -> list[Part]:
     return _filled(steps_j, parts, OTHER_PHASES)
 
 
-def _covered_by_phases(process: DetailedProcess, run: RunSummary) -> float:
+def _covered_by_phases(process: Process, run: RunSummary) -> float:
     """Returns the energy of the steps in its phases' totals. A job that has not ended has written a few more steps."""
     log, until = process.steps, process.phases.until + _STAMP_ERROR_S
     last_began = log.end - process.step_seconds[-1]
@@ -142,9 +142,9 @@ def _covered_by_phases(process: DetailedProcess, run: RunSummary) -> float:
     return math.fsum(filter(math.isfinite, log.energy_j[:rows]))
 
 
-def _outside_steps(run: RunSummary, processes: Sequence[DetailedProcess]) -> list[_Span]:
+def _outside_steps(run: RunSummary, processes: Sequence[Process]) -> list[_Span]:
     """Returns the spans that share no time with a step, nor on any one GPU with each other."""
-    leads = [cast("DetailedProcess", stretch.ranks[0]) for stretch in run.steps.stretches]
+    leads = [stretch.ranks[0] for stretch in run.steps.stretches]
     by_gpu: dict[str, list[_Span]] = collections.defaultdict(list)
     for process in processes:
         stepping = [process] if process.step_ends else leads
@@ -154,7 +154,7 @@ def _outside_steps(run: RunSummary, processes: Sequence[DetailedProcess]) -> lis
     return [span for spans in by_gpu.values() for span in _outermost(spans)]
 
 
-def _meets_a_step(span: _Span, process: DetailedProcess) -> bool:
+def _meets_a_step(span: _Span, process: Process) -> bool:
     """Tells whether either contains the other's middle, which clocks that differ a little do not bring about."""
     ends, seconds = process.step_ends, process.step_seconds
     first = bisect.bisect_right(ends, span.start)

@@ -11,8 +11,8 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..detail import DetailedProcess
-from ..run_total import Interval
+from ..process import Process
+from ..summary import Interval
 from .curves import Curve
 
 # A counter ticks ten times a second, so energy over much less than this says little of power.
@@ -91,7 +91,7 @@ class GpuPower:
         return self._joules_before[row] + begun_j, self._seconds_before[row] + begun_s
 
 
-def power_by_gpu(processes: Sequence[DetailedProcess]) -> dict[str, GpuPower]:
+def power_by_gpu(processes: Sequence[Process]) -> dict[str, GpuPower]:
     """Finds each GPU's power from running totals, else from steps as in usematcha's files, else from its total."""
     powers: dict[str, GpuPower] = {}
     frequent = [process for process in processes if len(process.running_s) >= _LEAST_RUNNING_TOTALS]
@@ -106,7 +106,7 @@ def power_by_gpu(processes: Sequence[DetailedProcess]) -> dict[str, GpuPower]:
     return powers
 
 
-def _running_totals(process: DetailedProcess, wanted: set[int]) -> Iterator[tuple[int, _Samples]]:
+def _running_totals(process: Process, wanted: set[int]) -> Iterator[tuple[int, _Samples]]:
     ends = [process.start + seconds for seconds in process.running_s]
     seconds = _differences(process.running_s)
     for index, column in process.running_j.by_index().items():
@@ -132,7 +132,7 @@ def _evened(joules: array[float], seconds: Sequence[float]) -> array[float]:
     return joules
 
 
-def _steps(process: DetailedProcess, wanted: set[int]) -> Iterator[tuple[int, _Samples]]:
+def _steps(process: Process, wanted: set[int]) -> Iterator[tuple[int, _Samples]]:
     if not wanted or not (total_s := sum(process.step_seconds)):
         return
     rows = len(process.step_seconds)

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, cast
 
-from ..detail import DetailedProcess
+from ..process import Process
 from ..step_series import StepSeries
 from .curves import Curve, batches
 
@@ -57,7 +57,7 @@ class Steps:
         self._first_rows: set[int] = set()  # of each process, which may be a warm-up that is not marked as one
         before = 0
         for stretch in series.stretches:
-            lead = cast("DetailedProcess", stretch.ranks[0])
+            lead = stretch.ranks[0]
             totals = array("d", itertools.accumulate(lead.steps.counts, initial=before))[1:]
             self._first_rows.add(len(numbers))
             for column, values in ((numbers, lead.step_numbers), (counted, totals), (seconds, lead.step_seconds)):
