@@ -7,7 +7,6 @@ import functools
 import os
 from pathlib import Path
 
-from .._analysis.process import Process as DetailedProcess
 from .._analysis.report.model import build_reports
 from .._analysis.runs import read_runs
 from .._energy.tariff import Tariff

@@ -6,7 +6,6 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 
-from .._messages import counted as counted  # MOVED
 from .._messages import printable
 
 UNKNOWN = "—"

@@ -6,7 +6,7 @@ import bisect
 import collections
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, OTHER_PHASES
 from ..details import SpanLog

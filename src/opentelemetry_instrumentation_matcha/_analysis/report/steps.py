@@ -8,9 +8,8 @@ import operator
 import statistics
 from array import array
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from ..process import Process
 from ..step_series import StepSeries
 from .curves import Curve, batches
 
