@@ -13,10 +13,9 @@ from typing import BinaryIO
 
 from .._files import GZIP_MAGIC, CutOffError, FileError, open_text
 from .._meter.clock import Clock
-from .._records.errors import RunFileError
 from .._records.finding import find_files
 from .._records.model import RecordError
-from .._records.reader import MAX_LINE_LENGTH, find_record
+from .._records.reader import MAX_LINE_LENGTH, RunFileError, find_record
 from .progress import Progress
 from .snapshot import Run
 
