@@ -13,11 +13,10 @@ from ._version import __version__
 TYPE_CHECKING = False  # importing typing would be most of this package's import time
 if TYPE_CHECKING:
     from . import callbacks
+    from ._outputs.results import GpuStats, SessionResult, StepResult
     from ._runtime.benchmark import BenchmarkResult, benchmark
     from ._runtime.instrumentor import MatchaInstrumentor
-    from ._runtime.session.api import Session, session
-    from ._runtime.session.recording import record
-    from ._runtime.session.results import GpuStats, SessionResult, StepResult
+    from ._runtime.session import Session, record, session
 
 __all__ = [
     "BenchmarkResult",
@@ -32,17 +31,22 @@ __all__ = [
     "record",
     "session",
 ]
-_HOMES = {"MatchaInstrumentor": "instrumentor", "BenchmarkResult": "benchmark", "benchmark": "benchmark"}
+_HOMES = {
+    "._outputs.results": ("GpuStats", "SessionResult", "StepResult"),
+    "._runtime.benchmark": ("BenchmarkResult", "benchmark"),
+    "._runtime.instrumentor": ("MatchaInstrumentor",),
+    "._runtime.session": ("Session", "record", "session"),
+}
 
 
 def __getattr__(name: str) -> object:
     """Everything is loaded on first use, so that importing the package costs nothing."""
-    if name not in __all__:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name == "callbacks":
         return importlib.import_module(".callbacks", __name__)
-    home = importlib.import_module(f"._runtime.{_HOMES.get(name, 'session')}", __name__)
-    return globals().setdefault(name, getattr(home, name))
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(home, __name__), name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from types import TracebackType
 
 _logger = logging.getLogger("opentelemetry_instrumentation_matcha")
@@ -17,14 +19,33 @@ def warn_once(cause: str, message: str) -> None:
 
 
 def forget_warnings() -> None:
+    """Let each cause be warned about again, as for a new run."""
     _warned.clear()
+
+
+@contextlib.contextmanager
+def captured_warnings() -> Iterator[list[str]]:
+    """Collect the warnings that a job would have been given, in place of printing them."""
+    messages: list[str] = []
+
+    def capture(record: logging.LogRecord) -> bool:
+        messages.append(record.getMessage().removeprefix("matcha: "))
+        return False
+
+    forget_warnings()
+    _logger.addFilter(capture)
+    try:
+        yield messages
+    finally:
+        _logger.removeFilter(capture)
 
 
 def report_bug(doing: str, error: BaseException) -> None:
     """Report an exception of ours. The traceback is kept out of the job's output unless it asks for DEBUG."""
-    if doing not in _warned:
+    cause = f"{type(error).__name__} while {doing}"
+    if cause not in _warned:
         _logger.debug("matcha: failed while %s", doing, exc_info=error)
-    warn_once(doing, f"failed while {doing} ({type(error).__name__}: {error}); the job is not affected")
+    warn_once(cause, f"failed while {doing} ({type(error).__name__}: {error}); the job is not affected")
 
 
 class Contained:

@@ -16,6 +16,10 @@ STEP_SPAN = "train.step"
 RUN_SPAN = "train.run"
 EVAL_SPAN = "train.eval"
 CHECKPOINT_SPAN = "train.checkpoint"
+DATA_SPAN = "train.data"
+FORWARD_SPAN = "train.forward"
+BACKWARD_SPAN = "train.backward"
+OPTIMIZER_SPAN = "train.optimizer"
 KERNEL_SPAN = "gpu.kernel"
 
 # Attributes of spans

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-from ._devices import Backend, LostError
+from ._devices.base import Backend, LostError
 from ._devices.simulated import IDLE_W, SimulatedBackend, SimulatedDevice, simulated_uuid
 from ._energy.curve import Curve
 from ._meter.manual_clock import ManualClock

@@ -10,9 +10,9 @@ import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
 from meter.test_gpu import has_gpu
-from opentelemetry_instrumentation_matcha._meter.progress import StepSource
-from opentelemetry_instrumentation_matcha._runtime import holds as _holds
 from opentelemetry_instrumentation_matcha._runtime.benchmark.waiting import wait_for_devices
+from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
+from opentelemetry_instrumentation_matcha._semconv import StepSource
 from opentelemetry_instrumentation_matcha._steps.loop import Loop
 from support.bench import ENERGY
 from support.calls import assert_covers, kernel
@@ -44,11 +44,11 @@ def test_the_steps_of_a_run_around_it_are_untouched(bench, source):
         if loop:
             loop.end_step(next(numbers), 1, {})
         else:
-            loops.updates.updated(bench)
+            run.optimizer_steps.updated(bench)
 
     with bench.running():
-        loops, numbers = _holds.current().loops, itertools.count(1)
-        loop = Loop(loops, StepSource.KERAS, 0) if source == "framework" else None
+        run, numbers = shared_runtime.current().run, itertools.count(1)
+        loop = Loop(run.tracker, StepSource.KERAS, 0) if source == "framework" else None
         for _ in range(10):
             step()
         matcha.benchmark(step)
@@ -72,7 +72,7 @@ def test_an_exception_is_passed_on_and_leaves_nothing_behind(bench, error, fails
         with pytest.raises(type(error)) as raised:
             matcha.benchmark(call)
         assert raised.value is error
-        assert _holds.current().recorder.meter.roster.scopes == []
+        assert shared_runtime.current().run.meter.devices.scopes == []
         bench.span("step", 0.1)
         assert matcha.benchmark(call, tolerance=0.05).stable
     assert bench.steps() == [(1, "span")]
@@ -107,7 +107,7 @@ def test_only_devices_that_torch_has_started_are_waited_for(monkeypatch, in_use)
 def test_real_jax_is_waited_for_and_no_framework_is_started(jobs):
     source = """
         import jax, torch
-        from opentelemetry_instrumentation_matcha._benchmark.waiting import wait_for_devices
+        from opentelemetry_instrumentation_matcha._runtime.benchmark.waiting import wait_for_devices
 
         wait_for_devices({"loss": torch.ones(1)})
         print(jax._src.xla_bridge.backends_are_initialized(), torch.cuda.is_initialized())

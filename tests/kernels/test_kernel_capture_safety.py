@@ -8,8 +8,8 @@ import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._meter.manual_clock import ManualClock
-from opentelemetry_instrumentation_matcha._runtime import holds as _holds
 from opentelemetry_instrumentation_matcha._runtime.kernel_capture import capture, output, profiler
+from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from support.capture import is_profiling
 from support.jobs import eventually
 
@@ -127,10 +127,12 @@ def test_a_signal_that_comes_while_a_window_is_ended_reaches_the_job(job, bench,
 def test_the_waits_at_the_end_add_up_to_under_three_seconds(job, bench, monkeypatch, warnings):
     with job.running("3-9"):
         job.train(4)
-        meter = _holds.current().recorder.meter
+        meter = shared_runtime.current().run.meter
         finish = meter.finish
         monkeypatch.setattr(meter, "finish", lambda: (finish(), bench.work(2.5))[0])  # as with a driver that hangs
-        monkeypatch.setattr(_holds.current()._kernels._task, "run", lambda: False)  # and a reading that never ends
+        monkeypatch.setattr(
+            shared_runtime.current().run._kernels._task, "run", lambda: False
+        )  # and a reading that never ends
         began = bench.clock.now()
     assert 2.5 < bench.clock.now() - began < 3
     assert "ended before its last kernels were read" in warnings()[0]
@@ -201,7 +203,7 @@ def test_a_slow_reading_neither_holds_up_the_end_nor_leaves_files(tmp_path, monk
         for number in (1, 2):
             with session.step(number):
                 pass
-        eventually(lambda: _holds.current().flush(1) and reading.is_set())
+        eventually(lambda: shared_runtime.current().flush(1) and reading.is_set())
         assert list(tmp_path.glob("matcha-*/trace.json"))
     left = list(tmp_path.glob("matcha-*"))
     released.set()

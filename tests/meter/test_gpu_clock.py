@@ -12,7 +12,7 @@ import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._meter import cuda_events
-from opentelemetry_instrumentation_matcha._runtime import holds as _holds
+from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from opentelemetry_instrumentation_matcha._semconv import StepSource
 from opentelemetry_instrumentation_matcha._steps.loop import Loop
 from support.bench import ENERGY
@@ -561,11 +561,11 @@ def test_values_stay_with_their_step_however_far_behind_the_gpu_is(bench, cuda):
 
 def test_a_long_evaluation_that_is_told_of_only_at_its_end_has_its_energy(bench, cuda):
     with bench.running():
-        loop = Loop(_holds.current().loops, StepSource.HUGGING_FACE, 0)
+        loop = Loop(shared_runtime.current().run.tracker, StepSource.HUGGING_FACE, 0)
         cuda.launch("step", 0.5, 600)
         loop.end_step(1, 1, {})
         cuda.launch("eval", 25, 400)
         cuda.wait()
-        loop.end_aside("eval")
+        loop.end_pause("train.eval")
         loop.end()
     assert bench.spans("train.eval")[0].attributes[ENERGY] == pytest.approx(cuda.true_j("eval")[0], rel=0.01)

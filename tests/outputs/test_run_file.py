@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._outputs import records
 from opentelemetry_instrumentation_matcha._outputs import run_file as writer
 from opentelemetry_instrumentation_matcha._records import destination
+from opentelemetry_instrumentation_matcha._records.writer import column_placeholders
 from support.bench import ENERGY
 from support.jobs import records_in
 from support.nvml import GPU_IS_LOST, uuid
@@ -210,6 +210,6 @@ def test_every_field_is_documented(bench, path):
     with bench.running(output=path):
         bench.train(3)
     manual = (Path(__file__).parents[2] / "docs/run-file.md").read_text()
-    written = [*records_in(path), records.columns()]
+    written = [*records_in(path), column_placeholders()]
     fields = {name for record in written for part in [record, *record["gpus"]] for name in part}
     assert {name for name in fields if not re.search(rf"[`{{ ]{name}[`,}}]", manual)} == set()

@@ -9,7 +9,7 @@ from opentelemetry.sdk.trace import SpanLimits, SpanProcessor, TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 
 from opentelemetry_instrumentation_matcha._meter import meter
-from opentelemetry_instrumentation_matcha._outputs import gate
+from opentelemetry_instrumentation_matcha._outputs import spans as span_output
 from support.bench import ENERGY
 from support.nvml import uuid
 
@@ -155,7 +155,7 @@ def test_a_processor_may_flush_or_fail_without_stopping_the_rest(bench, warnings
 
 def test_a_bug_of_ours_costs_one_warning_and_no_span(bench, warnings, monkeypatch):
     warnings.expect_failures = True
-    monkeypatch.setattr(gate, "energy_attributes", lambda measurement: 1 / 0)
+    monkeypatch.setattr(span_output, "_energy_attributes", lambda measurement: 1 / 0)
     with bench.running():
         for _ in range(5):
             bench.span("step", 0.1)

@@ -17,9 +17,9 @@ from opentelemetry.sdk.metrics.export import PeriodicExportingMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 
-from opentelemetry_instrumentation_matcha._outputs.sdk_internals import OtlpParts
-from opentelemetry_instrumentation_matcha._runtime.last_exports import LastExports
-from opentelemetry_instrumentation_matcha._runtime.pipeline import Pipeline
+from opentelemetry_instrumentation_matcha._runtime.exit import LastExports
+from opentelemetry_instrumentation_matcha._runtime.exporter_watch import ExporterWatch
+from opentelemetry_instrumentation_matcha._sdk_internals import OtlpParts
 from support.collectors import PROTOCOLS, Collector
 from support.jobs import INSTRUMENT, MATCHA
 
@@ -69,15 +69,15 @@ def with_own_providers(jobs, source, collector):
 
 @pytest.fixture
 def watch_spans():
-    """Gives a tracer in this process and the pipeline behind it, whose collector works."""
+    """Gives a tracer in this process and the watch behind it, whose collector works."""
     provider = TracerProvider(shutdown_on_exit=False)
     with Collector(HTTP) as collector:
 
         def watch(**options):
             processor = BatchSpanProcessor(OTLPSpanExporter(f"http://{collector.address}/v1/traces", **options))
             provider.add_span_processor(processor)
-            collector.callback((pipeline := Pipeline(OtlpParts.of(processor, "traces"))).remove)
-            return provider.get_tracer("job"), pipeline
+            collector.callback((watch := ExporterWatch(OtlpParts.of(processor, "traces"))).remove)
+            return provider.get_tracer("job"), watch
 
         yield watch
         provider.shutdown()
@@ -183,15 +183,15 @@ def test_any_long_timeout_asks_for_a_wait(watch_spans, monkeypatch, options, var
 
 
 def test_a_span_that_ends_while_a_delivery_is_counted_is_still_owed(watch_spans):
-    tracer, pipeline = watch_spans()
+    tracer, watch = watch_spans()
 
     class Batch(list):
         def __len__(self):  # a call, at which another thread may take over
             tracer.start_span("work").end()
             return 0
 
-    pipeline.parts.exporter.export(Batch())
-    assert pipeline.owed == len(pipeline.parts.queue()) > 0
+    watch.parts.exporter.export(Batch())
+    assert watch.owed == len(watch.parts.queue()) > 0
 
 
 def test_metrics_are_missing_when_the_wait_ends_at_the_readers_own_timeout(capsys):

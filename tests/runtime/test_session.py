@@ -10,8 +10,8 @@ import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._analysis.summary import summarize_runs
-from opentelemetry_instrumentation_matcha._runtime import holds as _holds
-from opentelemetry_instrumentation_matcha._runtime.session import measuring
+from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
+from opentelemetry_instrumentation_matcha._runtime.session_run import SessionRun
 from support.bench import ENERGY
 from support.jobs import INSTRUMENT, MATCHA, records_in
 from support.nvml import DRIVER_NOT_LOADED, GPU_IS_LOST, NOT_READY, uuid
@@ -204,10 +204,10 @@ def test_ctrl_c_while_it_starts_leaves_nothing_running(monkeypatch):
     def interrupt(*arguments):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(measuring, "_has_begun", interrupt)
+    monkeypatch.setattr(SessionRun, "_has_first_reading", interrupt)
     with pytest.raises(KeyboardInterrupt):
         matcha.Session(backend="simulated").start()
-    assert _holds.current() is None
+    assert shared_runtime.current() is None
 
 
 def test_a_sessions_step_inside_a_step_span_is_not_counted_again(bench):

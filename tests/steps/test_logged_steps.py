@@ -6,8 +6,8 @@ import re
 import pytest
 
 from opentelemetry_instrumentation_matcha import MatchaInstrumentor
-from opentelemetry_instrumentation_matcha._steps.logged import LoggedSteps
-from opentelemetry_instrumentation_matcha._wrapper.logs import LogParser
+from opentelemetry_instrumentation_matcha._steps.log_lines import LoggedSteps
+from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser
 from opentelemetry_instrumentation_matcha._wrapper.suffix import StepLines, Suffixes
 from support.nvml import GPU_IS_LOST
 
@@ -16,10 +16,9 @@ from support.nvml import GPU_IS_LOST
 def wrapped(bench):
     """Gives a function that prints a job's text after some work, and returns what the user then sees."""
     with bench.running():
-        recorder = MatchaInstrumentor()._runtime.recorder
-        steps = LoggedSteps(recorder.meter, 50, recorder.record_steps, recorder.record_values)
-        recorder.meter.feeders.append(steps.feed)
-        lines = StepLines(LogParser(), Suffixes(recorder.meter), steps.see)
+        tracker = MatchaInstrumentor()._runtime.run.tracker
+        steps = LoggedSteps(tracker, tracker.publish_steps)
+        lines = StepLines(LogParser(), Suffixes(tracker.meter), steps.see)
 
         def log(seconds, text, watts=None):
             bench.work(seconds, watts)

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._outputs import phases
+from opentelemetry_instrumentation_matcha._steps import phase_energy as phases
 from support.bench import ENERGY
 from support.loads import phase_energy
 

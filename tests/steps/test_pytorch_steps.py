@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._steps import group, updates
+from opentelemetry_instrumentation_matcha._steps import optimizer as optimizer_steps
+from opentelemetry_instrumentation_matcha._steps import tracker
 from support.bench import ENERGY
 
 torch = pytest.importorskip("torch")
@@ -283,7 +284,7 @@ def test_a_step_that_raises_hides_no_later_one(bench, model):
 
 def test_a_bug_in_our_hook_does_not_reach_the_job(bench, model, warnings, monkeypatch):
     warnings.expect_failures = True
-    monkeypatch.setattr(updates.UpdateLog, "updated", lambda *args: 1 / 0)
+    monkeypatch.setattr(optimizer_steps.OptimizerSteps, "updated", lambda *args: 1 / 0)
     with bench.running():
         train(bench, model, sgd(model))
     assert len(warnings()) == 1
@@ -347,7 +348,7 @@ def test_fast_steps_share_spans_and_all_are_counted(bench, model, settings, most
     assert bench.points("matcha.train.step.energy")[0].count == 999
 
 
-@pytest.mark.parametrize(("module", "limit"), [(updates, "_MOST_ENTRIES"), (group, "_TIMED_BURST")])
+@pytest.mark.parametrize(("module", "limit"), [(optimizer_steps, "_MOST_UPDATES"), (tracker, "_TIMED_BURST")])
 def test_steps_past_a_limit_are_counted_but_not_timed(bench, model, monkeypatch, module, limit):
     monkeypatch.setattr(module, limit, 20)
     with bench.running():

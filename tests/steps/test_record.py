@@ -7,7 +7,7 @@ import pytest
 from opentelemetry.sdk.trace.sampling import TraceIdRatioBased
 
 import opentelemetry_instrumentation_matcha as matcha
-from opentelemetry_instrumentation_matcha._meter import values
+from opentelemetry_instrumentation_matcha._steps import values
 from support.bench import ENERGY
 from support.jobs import records_in
 

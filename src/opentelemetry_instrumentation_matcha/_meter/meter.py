@@ -1,4 +1,8 @@
-"""The meter: windows go in on the job's threads, and come out measured on a task that never calls a driver."""
+"""The meter takes windows from the job's threads, and measures them on a task that never calls a driver.
+
+A closed window waits twice. First the GPU has to reach its end, which places it on the GPU's clock. Then the sensors
+have to settle their readings up to that moment, which takes a few seconds. A flush cuts both waits short.
+"""
 
 from __future__ import annotations
 
@@ -11,98 +15,110 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from .._energy import PATIENCE_S, Lessons
+from .._energy.model import SharedModels
+from .._energy.schedule import Schedule
 from .._energy.tariff import Tariff
+from .._energy.timeline import COUNTER_WAIT_S
+from .._energy.uncertainty import StepTimes
 from .._log import Contained, warn_once
-from .boundaries import Boundaries
-from .clock import Clock, Task
-from .intake import Intake
-from .outbox import Outbox
-from .reports import Books, RunTotals
-from .roster import Roster, Selection
-from .sensor import drain
-from .wall_time import WallTime
-from .window import Measurement, Timing, Window
+from .accounts import RunAccount, RunTotals
+from .clock import Clock, Task, WallTime
+from .devices import JobDevices, Scope, Selection
+from .gpu_clock import NO_LAG, UNKNOWN_LAG, Boundaries, Lag
+from .sensor import Sensor, drain
+from .window import ROUNDING_S, Measurement, Timing, Window
 
 MOST_PENDING = 50_000
-"""Windows beyond this many are refused."""
+"""Windows beyond this many go on without energy. That is the five seconds of settling, at 10,000 spans a second."""
 
-_TICK_S, _SHORTEST_TICK_S = 0.5, 0.1  # each pass takes the GIL from the job
-_QUICK_TICK_S = 0.01
-_LEAST_AGE_S = 0.5  # time for the roster to notice a change of GPU
-_MOST_AGE_S = PATIENCE_S + 0.2
+STALL_S = 2.5
+"""The end of a run gives up on work that makes no progress for this long, so that it adds under 3 s to the exit."""
+
+LONGEST_END_S = 60.0
+"""The end of a run gives up after this long even on work that makes progress."""
+
+DRIVER_WAIT_S = 3.0
+"""How long a session or a benchmark waits for the driver to name its GPUs."""
+
+_PASS_S, _SHORTEST_PASS_S = 0.5, 0.1  # each pass takes the GIL from the job
+_FLUSHING_PASS_S = 0.01
+_POLL_S = 0.002
+_LEAST_AGE_S = 0.5  # time to notice that the job has changed its GPUs
+_MOST_AGE_S = COUNTER_WAIT_S + 0.2  # by when every working sensor has settled
+# The sensors keep this much history. A window that is open for longer has its energy carried forward in good time.
 _HISTORY_S, _CARRY_LAG_S, _CARRY_INTERVAL_S = 30.0, 10.0, 5.0
-_READINGS_WAIT_S = 0.3
-_DRIVER_WAIT_S = 2.0
-_GPU_WAIT_S = 1.5  # for work that is still queued when a run or session ends
-_EXIT_STALL_S = 2.5
-_ROUNDING_S = 1e-6
-_ESTIMATE_WAIT_S = 0.05
+# What a flush waits for. Together they stay under STALL_S.
+_GPU_WAIT_S = 1.5  # work that is still queued when a run or session ends
+_FIRST_ANSWER_WAIT_S = 2.0  # the driver, counted from the meter's start
+_READINGS_WAIT_S = 0.3  # a last reading from each sensor
+_LOCK_WAIT_S = 0.01  # two of Python's turns at the GIL, after which an estimate goes by the host's clock
+_MOST_UNSTARTED = 10_000  # open spans whose start the GPU has yet to reach
 
 _measuring = Contained("measuring a span")
 _settling = Contained("settling a GPU's readings")
+_delivering = Contained("recording a measurement")
 
 
 @dataclass
 class _Flush:
+    """A request to settle, at once, every window that was closed before it."""
+
     asked_at: float  # once the GPU had caught up, or had had long enough to
-    give_up_until: float  # on the boundaries that it had still not reached
-    closing: bool
-    books: tuple[Books, ...]  # to be closed
-    ready_at: float = math.inf  # when the roster was up to date
-    last_delivery: int | None = None  # the outbox's count once this flush's windows have all gone
+    give_up_until: float  # on the boundaries that the GPU had still not reached
+    accounts: tuple[RunAccount, ...]  # to be closed
+    ends_run: bool
+    ready_at: float = math.inf  # when the choice of GPUs was up to date
     done: bool = False
 
 
 class Meter:
-    """`open` and `close` take no lock, do no I/O and never wait."""
+    """Measures windows on a process's GPUs. `open` and `close` take no lock, do no I/O and never wait."""
 
-    def __init__(
-        self, roster: Roster, clock: Clock, boundaries: Boundaries, tariff: Tariff, has_room: Callable[[], bool]
-    ) -> None:
-        self.roster = roster
+    def __init__(self, devices: JobDevices, clock: Clock, boundaries: Boundaries, tariff: Tariff) -> None:
+        self.devices = devices
         self.clock = clock
         self.boundaries = boundaries
         self.wall = WallTime(clock)
-        self.feeders: list[Callable[[float, bool], None]] = []
-        """Called on each pass, with the time and whether it is a flush, to open and close windows."""
+        self.run = RunAccount(devices.began, tariff)
         self.on_start: list[Callable[[], None]] = []
-        self.run = Books(roster.began, tariff)
-        self.books = [self.run]
+        self.on_pass: list[Callable[[float, bool], None]] = []
+        """Each is called on the settling task with the time and whether it is flushing, to open and close windows."""
+        self.known_until = -math.inf
+        """The host's time up to which the GPU's lag is known."""
         self.reports_are_provisional = False
-        """Whether the run's may include GPUs that the script has yet to rule out."""
-        self.dropped = {"span_energy": 0, "step_timing": 0, "reading": 0, "record": 0, "phase": 0}
+        """Whether the run's reports may include GPUs that the script has yet to rule out."""
+        self.dropped = dict.fromkeys(["span_energy", "step_timing", "reading", "record", "phase", "value"], 0)
+        """What was left out under load, by reason."""
         self.started = self.closed = self.is_abandoned = False
         self._starting = threading.Lock()
         self._started_at = math.inf
         self._task: Task | None = None
+        self._accounts = [self.run]
         self._opened: deque[weakref.ref[Window]] = deque(maxlen=2 * MOST_PENDING)
-        self._ended: deque[Window] = deque()
+        self._ended: deque[Window] = deque()  # until the GPU has reached their ends
         self._flushes: deque[_Flush] = deque()
-        self._held = 0
-        # Over the timelines and boundaries, which an estimate reads from another thread.
-        self._books_lock = threading.RLock()
+        self._lag_lock = threading.RLock()  # an estimate asks for the GPU's lag from another thread
+        self._step_times = StepTimes()
+        self._delivered = 0
         # The rest belongs to the settling task.
         self._unmeasured: list[weakref.ref[Window]] = []
-        self._waiting: list[tuple[float, int, Window]] = []  # a heap
+        self._unstarted: deque[weakref.ref[Window]] = deque(maxlen=_MOST_UNSTARTED)
+        self._placed: list[tuple[float, int, Window]] = []  # a heap, by when the GPU finished them
         self._order = itertools.count()
-        self._outbox = Outbox(clock, has_room)
+        self._schedule = Schedule()
+        self._models: SharedModels = {}
         self._carry_due = -math.inf
-        self._intake = Intake(boundaries)
-        self._lessons: dict[str, Lessons] = {}  # by the model of GPU
 
-    @property
-    def known_until(self) -> float:
-        """For feeders: the host time up to which the GPU's lag is known."""
-        return self._intake.known_until
+    # On the job's threads
 
     def start(self) -> None:
+        """Start the background tasks, unless they have been started."""
         if self.closed or not self._starting.acquire(blocking=False):
             return
         self.started, self._started_at = True, self.clock.now()
         try:
             self._task = self.clock.repeat("settle", self._settle)
-            self.roster.start()
+            self.devices.start()
         except RuntimeError as error:
             warn_once("threads", f"no thread can be started ({error}), so spans carry no energy")
             self.closed = self._task is None
@@ -110,213 +126,298 @@ class Meter:
             notify()
 
     def open(self, window: Window) -> None:
+        """Follow a window from now on, however long it stays open."""
         if not self.started:
             self.start()
         self._opened.append(weakref.ref(window))  # weak, so that a span which never ends is not kept
 
     def close(self, window: Window, end: float) -> None:
+        """End a window. Its `settled` will be called, at worst with a measurement that has no energy."""
         window.end = end
-        if not self.closed and len(self._ended) + self._held < MOST_PENDING:
+        if not self.closed and len(self._ended) + len(self._placed) < MOST_PENDING:
             self._ended.append(window)
             return
         if not self.closed:
             self.dropped["span_energy"] += 1
             warn_once("backlog", f"{MOST_PENDING} spans are waiting for their energy, so more go on without it")
-        window.settled(Measurement(window.start, end))
+        self._deliver(window, None)
 
     def estimate(self, window: Window, end: float) -> Measurement:
-        """What an open window has used until `end`, by the readings so far."""
-        selection = None if self.is_abandoned else self.roster.selection
-        if selection and window.timing is Timing.MARKED:
-            self.boundaries.catch_up()
-        if selection and self._books_lock.acquire(timeout=_ESTIMATE_WAIT_S):
-            try:
-                for sensor in selection.of(window.scope):
-                    sensor.take_readings()
-                return window.measure(selection, self._intake.step_times, (end, self._intake.lag_so_far(window, end)))
-            finally:
-                self._books_lock.release()
-        return Measurement(window.start, end)
+        """Return at once what a window has used until `end`, by the readings so far."""
+        if self.is_abandoned or not (selection := self.devices.selection):
+            return Measurement(window.start, end)
+        for sensor in selection.of(window.scope):
+            sensor.take_readings()
+        return window.measure(selection, self._step_times, end, self._lags_so_far(window, end), estimated=True)
+
+    def add_scope(self, scope: Scope, is_ready: Callable[[Sensor], bool] = bool) -> tuple[Sensor, ...]:
+        """Begin to measure a scope's GPUs, and wait a few seconds at most until they are found and `is_ready`."""
+        self.devices.scopes.append(scope)
+        self.start()
+        self.devices.hurry()
+        deadline = self.clock.now() + DRIVER_WAIT_S
+        sensors: tuple[Sensor, ...] = ()
+        while self.clock.now() < deadline and not self.closed:
+            if (selection := self.devices.selection) and scope in selection.scopes:
+                sensors = selection.of(scope)
+                if all(map(is_ready, sensors)):
+                    break
+            self.clock.sleep(_POLL_S)
+        return sensors
+
+    def remove_scope(self, scope: Scope) -> None:
+        """Stop measuring a scope's GPUs, unless something else wants them."""
+        self.devices.scopes.remove(scope)
+
+    def is_settling_thread(self) -> bool:
+        """Say whether the caller is inside the settling task, and so cannot wait for it."""
+        return bool(self._task and self._task.is_current())
 
     def wait_for_gpu(self) -> bool:
-        """Whether the work that has been queued so far was done in time. It polls, and never synchronises."""
-        if self.closed or (self._task and self._task.is_current()):
+        """Wait briefly for the work that is queued, and say whether it was done. It polls, and never synchronises."""
+        if self.closed or self.is_settling_thread():
             return True
         self.boundaries.mark(is_step=False)
         return self.boundaries.catch_up(_GPU_WAIT_S)
 
     def flush(self, timeout_s: float) -> bool:
         """Settle every window closed so far from the readings to hand, and say whether that was done in time."""
-        return self.closed or self._ask((), timeout_s=timeout_s, stall_s=timeout_s)
+        return self.closed or self._ask_to_flush((), timeout_s=timeout_s, stall_s=timeout_s)
 
-    def open_books(self, books: Books) -> None:
-        self.books.append(books)
+    def open_account(self, account: RunAccount) -> None:
+        """Keep a session's account up to date, beside the run's."""
+        self._accounts.append(account)
         if self._task:
             self._task.wake()
 
-    def close_books(self, books: Books) -> None:
-        """Flush, and give a session's books their totals."""
+    def close_account(self, account: RunAccount) -> None:
+        """Flush, and give a session's account its totals."""
         if not self.closed:
-            self._ask((books,), timeout_s=60.0, stall_s=_EXIT_STALL_S)
-        self.books.remove(books)
+            self._ask_to_flush((account,), timeout_s=LONGEST_END_S, stall_s=STALL_S)
+        self._accounts.remove(account)
 
     def finish(self) -> RunTotals | None:
-        """Flush and stop for good. It gives up soon after deliveries stop, however long they take while they go on."""
+        """Flush and stop for good, and return the run's totals if they were had in time."""
         if not self.closed:
-            self._ask(tuple(self.books), timeout_s=60.0, stall_s=_EXIT_STALL_S)
+            self._ask_to_flush(tuple(self._accounts), timeout_s=LONGEST_END_S, stall_s=STALL_S)
             self.closed = True
-            self.roster.stop()
+            self.devices.stop()
         if not self.is_abandoned:
             self.boundaries.stop()
         return self.run.totals
 
     def abandon(self) -> None:
-        """In a forked child, where the tasks are gone and what was pending is the parent's to deliver."""
+        """Stop in a forked child, where the tasks are gone and what was pending is the parent's to deliver."""
         self.closed = self.is_abandoned = True
-        self.roster.release_claims()
+        self.devices.release_claims()
 
-    def _ask(self, books: tuple[Books, ...], *, timeout_s: float, stall_s: float) -> bool:
+    def _lags_so_far(self, window: Window, end: float) -> tuple[Lag, Lag]:
+        if window.timing is Timing.GIVEN:
+            return NO_LAG, NO_LAG
+        lags = UNKNOWN_LAG, UNKNOWN_LAG  # both ends by the host's clock, until the GPU has reached both
+        if window.timing is Timing.MARKED:
+            self.boundaries.catch_up()
+        if self._lag_lock.acquire(timeout=_LOCK_WAIT_S):
+            try:
+                self.known_until = self.boundaries.update()
+                if self._is_reached(window, end):
+                    lags = self._lag(window, window.start), self._lag(window, end)
+            finally:
+                self._lag_lock.release()
+        return window.start_lag if window.carried else lags[0], lags[1]
+
+    def _ask_to_flush(self, accounts: tuple[RunAccount, ...], *, timeout_s: float, stall_s: float) -> bool:
         if self._task is None:
             return True
-        began = self.clock.now()
-        is_done = self.wait_for_gpu() if books else self._task.is_current() or self.boundaries.catch_up(timeout_s / 2)
-        flush = _Flush(self.clock.now(), began + _ROUNDING_S, self.run in books, books)
-        for closed in books:
-            closed.end, closed.is_cut_short = min(closed.end, flush.asked_at), not is_done
+        began, cannot_wait = self.clock.now(), self.is_settling_thread()
+        caught_up = self.wait_for_gpu() if accounts else cannot_wait or self.boundaries.catch_up(timeout_s / 2)
+        flush = _Flush(self.clock.now(), began + ROUNDING_S, accounts, ends_run=self.run in accounts)
+        for account in accounts:
+            account.end, account.is_cut_short = min(account.end, flush.asked_at), not caught_up
         self._flushes.append(flush)
-        self.roster.hurry()
+        self.devices.hurry()
         self._task.wake()
-        if self._task.is_current():  # a span processor that flushes; it cannot wait for itself
-            return True
-        progress, moved_at = (self._outbox.delivered, len(self._outbox)), began
-        while not flush.done:
-            self.clock.sleep(0.002)
-            now = self.clock.now()
-            if progress != (latest := (self._outbox.delivered, len(self._outbox))):  # measuring a backlog counts too
-                progress, moved_at = latest, now
-            if now - began > timeout_s or now - moved_at > stall_s:
-                break
-        return flush.done
+        return cannot_wait or wait_while_progressing(
+            self.clock, lambda: flush.done, lambda: self._delivered, stall_s=stall_s, timeout_s=timeout_s, since=began
+        )
+
+    # On the settling task
 
     def _settle(self) -> float | None:
-        now = self.clock.now()
-        flush = self._flushes[0] if self._flushes else None
-        selection = self.roster.selection
-        with self._books_lock:
-            is_closing = self.closed or (flush and flush.closing)
-            self._intake.update(math.inf if is_closing else flush.give_up_until if flush else -math.inf)
-            for feed in self.feeders:
+        """Make one pass, and return the seconds until the next."""
+        now, flush = self.clock.now(), self._flushes[0] if self._flushes else None
+        selection = self.devices.selection
+        is_ending = self.closed or (flush and flush.ends_run)
+        with self._lag_lock, _measuring:
+            give_up_until = math.inf if is_ending else flush.give_up_until if flush else -math.inf
+            self.known_until = self.boundaries.update(give_up_until)
+            for notify in self.on_pass.copy():
                 with _measuring:
-                    feed(now, flush is not None)
-            self._take_windows(now)
-            self._held = len(self._intake) + len(self._waiting) + len(self._outbox)
+                    notify(now, flush is not None)
+            self._place_windows(now)
+        with _settling:
+            self._settle_sensors(selection or Selection(), now)
+        if flush and self._can_flush(flush, now):
+            self._flush(flush)
+        self._measure_due(selection, now)
+        if now >= self._carry_due:
             with _settling:
-                self._update_books(selection or Selection(), now)
-            if flush and flush.last_delivery is None and self._can_flush(flush, now):
-                self._flush(flush)
-            self._measure_due(selection, now)
-            if now >= self._carry_due:
                 self._carry(selection or Selection(), now)
         if selection is None and (self.closed or now - self._started_at > _MOST_AGE_S):
             warn_once("driver", "the GPU driver does not answer, so spans carry no energy until it does")
-        self._outbox.deliver()
-        self._held = len(self._intake) + len(self._waiting) + len(self._outbox)
-        if flush and flush.last_delivery is not None and self._outbox.delivered >= flush.last_delivery:
-            self._flushes.popleft().done = True
-        if self._flushes or self._outbox:
-            return _QUICK_TICK_S
-        if self.closed and not (self._waiting or self._ended):
+        if flush and flush.done:
+            self._flushes.popleft()
+        if self._flushes:
+            return _FLUSHING_PASS_S
+        if self.closed and not (self._placed or self._ended):
             return None
-        overdue_in_s = self._waiting[0][0] + _MOST_AGE_S - now if self._waiting else math.inf
-        return min(_TICK_S, max(overdue_in_s, _SHORTEST_TICK_S))
+        overdue_in_s = self._placed[0][0] + _MOST_AGE_S - now if self._placed else math.inf
+        return min(_PASS_S, max(overdue_in_s, _SHORTEST_PASS_S))
 
-    def _take_windows(self, now: float) -> None:
+    def _place_windows(self, now: float) -> None:
+        """Put on the GPU's clock whatever it has reached, and tell the schedule what the job was doing then."""
         for opened in drain(self._opened):
             self._unmeasured.append(opened)
-            if window := opened():
-                self._intake.note_open(window)
-        for window in self._intake.place(drain(self._ended), now):
-            end = window.gpu_end
-            due = end if end <= now + _TICK_S else -math.inf  # the future cannot be waited for
-            heapq.heappush(self._waiting, (due, next(self._order), window))
+            if (window := opened()) and window.activity and window.activity.thread is not None:
+                self._unstarted.append(opened)
+        for window in drain(self._ended):
+            if not self._is_reached(window, window.end):
+                window.end_lag = Lag(math.inf, None)
+                self._ended.append(window)
+                continue
+            with _measuring:
+                self._place(window)
+            due = window.gpu_end if window.gpu_end <= now + _PASS_S else -math.inf  # the future cannot be waited for
+            heapq.heappush(self._placed, (due, next(self._order), window))
+        for opened in drain(self._unstarted):
+            if (window := opened()) and window.activity and window.activity.end == math.inf:
+                if self._place_start(window):
+                    self._schedule.note(window.activity, window.gpu_start, math.inf)
+                else:
+                    self._unstarted.append(opened)
+        self._schedule.advance(now)
 
-    def _update_books(self, selection: Selection, now: float) -> None:
+    def _place(self, window: Window) -> None:
+        self._place_start(window)
+        window.end_lag = self._lag(window, window.end)
+        if window.activity:
+            self._schedule.note(window.activity, window.gpu_start, window.gpu_end)
+            if window.activity.is_step:
+                self._step_times.add(window.gpu_start, window.gpu_end, window.step_count)
+
+    def _place_start(self, window: Window) -> bool:
+        """Place a window's start if the GPU has reached it, and say whether it has."""
+        is_reached = self._is_reached(window, window.start)
+        if is_reached and not window.carried:  # else it was placed before its boundary was forgotten
+            window.start_lag = self._lag(window, window.start)
+        return is_reached
+
+    def _is_reached(self, window: Window, time: float) -> bool:
+        return window.timing is not Timing.MARKED or time <= self.known_until
+
+    def _lag(self, window: Window, time: float) -> Lag:
+        if window.timing is Timing.MARKED:
+            return self.boundaries.lag(time)
+        return self.boundaries.unmarked_lag if window.timing is Timing.HOST else NO_LAG
+
+    def _settle_sensors(self, selection: Selection, now: float) -> None:
         for sensor in selection.measured.difference(selection.host):
-            sensor.timeline.attribution.join(self._intake.schedule, self._lessons.setdefault(sensor.identity.model, {}))
+            sensor.join(self._schedule, self._models)
         for sensor in selection.sampled:
-            sensor.take_readings()
-            if self._held > MOST_PENDING / 4:  # better a rougher figure than none
-                sensor.timeline.settle_now(alive_at=-math.inf)
+            if len(self._ended) + len(self._placed) > MOST_PENDING / 4:  # better a rougher figure than none
+                sensor.settle_all(extend=False)
             else:
-                sensor.timeline.settle(now)
+                sensor.settle(now)
             if not self.closed:
                 sensor.check(now)
         self.dropped["reading"] = max(self.dropped["reading"], sum(s.sampler.dropped for s in selection.sampled))
-        self._report(selection, now)
+        self._update_accounts(selection, now)
 
-    def _report(self, selection: Selection, now: float) -> None:
+    def _update_accounts(self, selection: Selection, now: float) -> None:
         self.reports_are_provisional |= selection.provisional and not self.closed  # set first, and cleared last
-        for books in self.books.copy():
-            books.update(selection, now)
+        for account in self._accounts.copy():
+            account.update(selection, now)
         self.reports_are_provisional = selection.provisional and not self.closed
 
     def _can_flush(self, flush: _Flush, now: float) -> bool:
-        """Whether the readings have caught up with the flush, or had long enough to."""
-        selection = self.roster.selection
-        if not flush.books and not (self._waiting and self._waiting[0][0] <= flush.asked_at):
+        """Say whether the readings have caught up with a flush, or have had long enough to."""
+        selection = self.devices.selection
+        if not flush.accounts and not (self._placed and self._placed[0][0] <= flush.asked_at):
             return True
-        deadline = max(flush.asked_at + _READINGS_WAIT_S, self._started_at + _DRIVER_WAIT_S)
-        if selection is None or self.roster.surveyed_at < flush.asked_at:
-            if now < deadline:
+        if selection is None or self.devices.selected_at < flush.asked_at:
+            if now < max(flush.asked_at + _READINGS_WAIT_S, self._started_at + _FIRST_ANSWER_WAIT_S):
                 return False
             selection = selection or Selection()
         flush.ready_at = min(flush.ready_at, now)
-        until = flush.asked_at if flush.books else min(flush.asked_at, max(self._waiting)[0])
-        sensors = selection.sampled if flush.books else selection.measured
+        until = flush.asked_at if flush.accounts else min(flush.asked_at, max(self._placed)[0])
+        sensors = selection.sampled if flush.accounts else selection.measured
         behind = [sensor for sensor in sensors if not sensor.has_caught_up(until, flush.asked_at)]
         for sensor in behind:
-            sensor.sampler.hurry(closing=bool(flush.books))
+            sensor.sampler.hurry(closing=bool(flush.accounts))
         return not behind or now > flush.ready_at + _READINGS_WAIT_S
 
     def _flush(self, flush: _Flush) -> None:
-        selection = self.roster.selection or Selection(unanswered=True)
-        self.closed |= flush.closing
+        selection = self.devices.selection or Selection(unanswered=True)
+        self.closed |= flush.ends_run
         with _settling:
-            for sensor in selection.sampled if flush.books else selection.measured if self._waiting else ():
-                sensor.take_readings()
-                sensor.timeline.settle_now(sensor.sampler.alive_at)
-            self._report(selection, flush.asked_at)
-            for books in flush.books:
-                books.close(selection)
-        while self._waiting and (flush.closing or self._waiting[0][0] <= flush.asked_at):
-            self._measure_next(selection)
-        flush.last_delivery = self._outbox.delivered + len(self._outbox)
+            for sensor in selection.sampled if flush.accounts else selection.measured if self._placed else ():
+                sensor.settle_all()
+            self._update_accounts(selection, flush.asked_at)
+            for account in flush.accounts:
+                account.close(selection)
+        self._measure_until(math.inf if flush.ends_run else flush.asked_at, selection)
+        flush.done = True
 
     def _measure_due(self, selection: Selection | None, now: float) -> None:
-        settled = min((s.timeline.settled_until for s in selection.measured), default=now) if selection else -math.inf
-        if selection and selection.unanswered and not selection.own:
-            settled = -math.inf
-        until = math.inf if self.closed else max(min(settled, now - _LEAST_AGE_S), now - _MOST_AGE_S)
-        while self._waiting and self._waiting[0][0] <= until:
-            self._measure_next(selection or Selection())
+        settled_until = -math.inf
+        if selection and (selection.own or not selection.unanswered):
+            settled_until = min((sensor.settled_until for sensor in selection.measured), default=now)
+        until = max(min(settled_until, now - _LEAST_AGE_S), now - _MOST_AGE_S)
+        self._measure_until(math.inf if self.closed else until, selection or Selection())
 
-    def _measure_next(self, selection: Selection) -> None:
-        window = heapq.heappop(self._waiting)[2]
-        measurement = None
-        with _measuring:
-            measurement = window.measure(selection, self._intake.step_times)
-        self._outbox.add(window, measurement or Measurement(window.start, window.end))
+    def _measure_until(self, until: float, selection: Selection) -> None:
+        while self._placed and self._placed[0][0] <= until:
+            window, measurement = heapq.heappop(self._placed)[2], None
+            with _measuring:
+                lags = window.start_lag, window.end_lag
+                measurement = window.measure(selection, self._step_times, window.end, lags, estimated=False)
+            self._deliver(window, measurement)
+            self._delivered += 1
+
+    def _deliver(self, window: Window, measurement: Measurement | None) -> None:
+        with _delivering:
+            window.settled(measurement or Measurement(window.start, window.end))
 
     def _carry(self, selection: Selection, now: float) -> None:
-        """Bring long windows forward, so that the timelines can forget their past."""
-        self._carry_due = now + _CARRY_INTERVAL_S
-        horizon = now - _CARRY_LAG_S
-        windows = [window for ref in self._unmeasured if (window := ref()) and window.gpu_end > horizon]
+        """Bring long windows forward, so that the sensors can forget their past."""
+        self._carry_due, horizon = now + _CARRY_INTERVAL_S, now - _CARRY_LAG_S
+        windows = [window for opened in self._unmeasured if (window := opened()) and window.gpu_end > horizon]
         self._unmeasured = [weakref.ref(window) for window in windows]
-        with _settling:
-            for window in windows:
-                is_old = window.start < horizon - _CARRY_INTERVAL_S
-                if is_old and self._intake.place_start(window) and window.gpu_start < horizon:
-                    window.carry(selection.sampled, horizon)
-            for sensor in selection.sampled:
-                sensor.timeline.forget(now - _HISTORY_S)
+        with self._lag_lock:
+            old = [each for each in windows if each.start < horizon - _CARRY_INTERVAL_S and self._place_start(each)]
+        for window in old:
+            if window.gpu_start < horizon:
+                window.carry(selection.sampled, horizon)
+        for sensor in selection.sampled:
+            sensor.forget(now - _HISTORY_S)
+
+
+def wait_while_progressing(
+    clock: Clock,
+    is_done: Callable[[], bool],
+    progress: Callable[[], int] = int,
+    *,
+    stall_s: float,
+    timeout_s: float = math.inf,
+    since: float | None = None,
+) -> bool:
+    """Wait for a task, until its count of `progress` stalls or the time is up, and say whether it is done."""
+    began = clock.now() if since is None else since
+    seen, moved_at = progress(), began
+    while not is_done():
+        clock.sleep(_POLL_S)
+        if seen != progress():
+            seen, moved_at = progress(), clock.now()
+        if clock.now() > min(began + timeout_s, moved_at + stall_s):
+            break
+    return is_done()

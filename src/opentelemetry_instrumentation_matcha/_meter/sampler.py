@@ -17,7 +17,7 @@ from bisect import bisect_left
 from collections import deque
 from typing import NamedTuple
 
-from .._devices import Device, DeviceError, LostError, Status, UnsupportedError
+from .._devices.base import Device, DeviceError, LostError, Status, UnsupportedError
 from .._energy.calibration import MOST_WATTS, Fault
 from .._energy.readings import CENTRING
 from .clock import Clock, Task

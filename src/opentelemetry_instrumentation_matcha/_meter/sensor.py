@@ -14,7 +14,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
-from .._devices import Device, DeviceError, Identity, LostError
+from .._devices.base import Device, DeviceError, Identity, LostError
 from .._energy.attribution import Attribution
 from .._energy.calibration import Fault
 from .._energy.curve import GAP_S, Energy

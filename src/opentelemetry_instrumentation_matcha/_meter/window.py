@@ -1,4 +1,4 @@
-"""A period whose energy someone wants, and the answer."""
+"""A window is a period whose energy someone wants, and a measurement is the answer."""
 
 from __future__ import annotations
 
@@ -8,30 +8,37 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from .._devices import Identity
-from .._energy import Activity, StepTimes, Tally
-from .boundaries import NO_LAG, Lag
-from .roster import Scope, Selection
-from .sensor import Account, Sensor, weakest_source
+from .._devices.base import Identity
+from .._energy.curve import Energy
+from .._energy.schedule import Activity
+from .._energy.uncertainty import StepTimes
+from .devices import Scope, Selection
+from .gpu_clock import NO_LAG, Lag
+from .sensor import RunningTotal, Sensor, weakest_source
 
-_MOST_UNKNOWN = 0.01  # a long window survives a short gap, marked incomplete
-_ROUNDING_S = 1e-6
+ROUNDING_S = 1e-6
+"""Times that differ by less than this are the same moment, reached by different sums."""
+
+_LEAST_KNOWN = 0.99  # of a window's time, so that a long one survives a short gap and is marked incomplete
 
 
 class GpuUse(NamedTuple):
+    """One GPU's part of a measurement."""
+
     identity: Identity
     energy_j: float
     avg_power_w: float
     peak_power_w: float
 
     @classmethod
-    def of(cls, sensor: Sensor, tally: Tally) -> GpuUse:
-        return cls(sensor.identity, tally.joules, tally.joules / tally.known_s, tally.peak_w)
+    def of(cls, sensor: Sensor, energy: Energy) -> GpuUse:
+        """Describe a sensor's energy over a period."""
+        return cls(sensor.identity, energy.joules, energy.joules / energy.known_s, energy.peak_w)
 
 
 @dataclass(frozen=True, slots=True)
 class Measurement:
-    """What the process's GPUs used from `start` to `end`. None is unknown."""
+    """What some GPUs used from `start` to `end`, on the meter's clock. None means unknown."""
 
     start: float
     end: float
@@ -46,6 +53,10 @@ class Measurement:
     dram_energy_j: float | None = None
     error_j: float | None = None  # the half-width of the 95% interval of `energy_j`
     attribution: str | None = None
+
+    @property
+    def duration_s(self) -> float:
+        return self.end - self.start
 
     @property
     def backend(self) -> str | None:
@@ -65,33 +76,33 @@ class Timing(enum.Enum):
 
 
 class Window:
-    """Subclasses say what becomes of the measurement."""
+    """A period to measure, by the host's clock. A subclass says in `settled` what becomes of the measurement."""
 
     __slots__ = (
         "__weakref__",
-        "accounts",
         "activity",
-        "count",
+        "carried",
         "end",
         "end_lag",
         "scope",
         "start",
         "start_lag",
+        "step_count",
         "timing",
     )
 
-    elastic = False
-    """Whether it has no natural start, and may begin where the readings do."""
+    is_warmup = False
+    """Whether it holds a loop's first step. That has no natural start, so it may begin where the readings do."""
 
-    def __init__(self, start: float, timing: Timing = Timing.GIVEN) -> None:
+    def __init__(self, start: float, timing: Timing = Timing.GIVEN, scope: Scope | None = None) -> None:
         self.start = start
         self.end = math.inf
         self.timing = timing
+        self.scope = scope  # None for the process's own GPUs
         self.start_lag = self.end_lag = NO_LAG
-        self.count = 0  # of the steps that it holds
-        self.scope: Scope | None = None  # None for the process's own GPUs
-        self.accounts: dict[Sensor, Account] | None = None  # only for a window that stays open long
-        self.activity: Activity | None = None  # what it tells of the job, if it has a name to learn the power of
+        self.step_count = 0
+        self.activity: Activity | None = None  # what the job was doing, if that has a name to learn the power of
+        self.carried: dict[Sensor, RunningTotal] = {}  # only for a window that outlasts the sensors' history
 
     @property
     def gpu_start(self) -> float:
@@ -102,48 +113,42 @@ class Window:
         return self.end + self.end_lag.seconds
 
     def settled(self, measurement: Measurement) -> None:
-        """Called once, normally on the settling thread."""
+        """Take the final measurement. It is called once after the window is closed, normally on the settling task."""
         raise NotImplementedError
 
     def carry(self, sensors: Iterable[Sensor], until: float) -> None:
-        if self.accounts is None:
-            self.accounts = {}
+        """Add up the energy so far, before the sensors forget it."""
         for sensor in sensors:
-            self.accounts.setdefault(sensor, Account(sensor, self.gpu_start)).advance(min(until, self.gpu_end))
+            self.carried.setdefault(sensor, RunningTotal(sensor, self.gpu_start)).advance(min(until, self.gpu_end))
 
     def measure(
-        self, selection: Selection, step_times: StepTimes, estimate_until: tuple[float, Lag] | None = None
+        self, selection: Selection, step_times: StepTimes, end: float, lags: tuple[Lag, Lag], *, estimated: bool
     ) -> Measurement:
-        """From the settled figures, or else an estimate up to a given time."""
-        sensors = selection.of(self.scope)
-        end, end_lag = estimate_until or (self.end, self.end_lag)
-        start, end = self.gpu_start, end + end_lag.seconds
-        if self.elastic and start < (began := max((s.timeline.began for s in sensors), default=start)) < end:
+        """Measure up to `end`, given how much later the GPU reached each end. An estimate uses unsettled readings."""
+        sensors, (start_lag, end_lag) = selection.of(self.scope), lags
+        start, end = self.start + start_lag.seconds, end + end_lag.seconds
+        if self.is_warmup and start < (began := max((sensor.began for sensor in sensors), default=start)) < end:
             start = began
         if (seconds := end - start) <= 0:
             return Measurement(start, end)
-        is_timed = self.start_lag.error_s is not None and end_lag.error_s is not None
-        lag_error_s = (self.start_lag.error_s or 0.0) + (end_lag.error_s or 0.0)
-        steps = 0 if self.elastic else self.count
-        is_settled, least_known_s = not estimate_until, (1 - _MOST_UNKNOWN) * seconds
-        gpus, sources, incomplete = [], set(), False
-        joules = peak_w = error_j = timing_j = fitted_j = 0.0
+        energies = {sensor: self._energy(sensor, start, end, estimated) for sensor in (*sensors, *selection.host)}
+        known = {sensor: energy for sensor, energy in energies.items() if energy.known_s >= _LEAST_KNOWN * seconds}
+        gpus, sources = [], set()
+        joules = peak_w = fitted_j = error_j = timing_error_j = 0.0
         for sensor in sensors:
-            tally = self._tally(sensor, start, end, is_settled)
-            incomplete |= tally.known_s < seconds - _ROUNDING_S
-            if tally.known_s < least_known_s:
+            if (energy := known.get(sensor)) is None:
                 continue
-            gpus.append(GpuUse.of(sensor, tally))
-            sources.add(sensor.source_of(tally))
-            joules += tally.joules
-            peak_w += tally.peak_w
-            fitted_j += tally.joules * tally.fitted_s / tally.known_s
-            error_j += sensor.timeline.error_j(tally, start, end)
-            if is_timed:
-                timing_j += lag_error_s * tally.peak_w
+            gpus.append(GpuUse.of(sensor, energy))
+            sources.add(sensor.source_of(energy))
+            joules += energy.joules
+            peak_w += energy.peak_w
+            fitted_j += energy.joules * energy.fitted_s / energy.known_s
+            error_j += sensor.error_j(energy, start, end)
+            if start_lag.error_s is not None and end_lag.error_s is not None:
+                timing_error_j += (start_lag.error_s + end_lag.error_s) * energy.peak_w
             else:
-                timing_j += step_times.host_clock_error_j(sensor.timeline, start, end, tally.joules, steps)
-        host = {s: t for s in selection.host if (t := self._tally(s, start, end, is_settled)).known_s >= least_known_s}
+                steps = 0 if self.is_warmup else self.step_count
+                timing_error_j += step_times.host_clock_error_j(sensor, start, end, energy.joules, steps)
         # A sum that lacks a GPU would pass for a cheap step, so then only the other GPUs' own figures are given.
         total_j = joules if gpus and len(gpus) == len(sensors) else None
         return Measurement(
@@ -154,25 +159,21 @@ class Window:
             peak_power_w=total_j and max(total_j / seconds, peak_w),
             gpus=tuple(gpus),
             source=weakest_source(sources),
-            incomplete=bool(gpus) and incomplete,
+            incomplete=bool(gpus) and any(energies[sensor].known_s < seconds - ROUNDING_S for sensor in sensors),
             shared=selection.is_shared(sensors) if gpus else None,
-            cpu_energy_j=host_energy_j("cpu", selection.host, host) if host else None,
-            dram_energy_j=host_energy_j("dram", selection.host, host) if host else None,
-            error_j=total_j and math.hypot(error_j, timing_j),
+            cpu_energy_j=host_energy_j("cpu", selection.host, known) if selection.host else None,
+            dram_energy_j=host_energy_j("dram", selection.host, known) if selection.host else None,
+            error_j=total_j and math.hypot(error_j, timing_error_j),
             attribution=None if not gpus else "fitted" if fitted_j > joules / 2 else "integrated",
         )
 
-    def _tally(self, sensor: Sensor, start: float, end: float, is_settled: bool) -> Tally:
-        tally = sensor.timeline.tally if is_settled else sensor.timeline.foresee
-        account = self.accounts.get(sensor) if self.accounts else None
-        if account is None or account.until <= start:
-            return tally(start, end)
-        if account.until > end:  # ended with a time long past
-            return Tally()
-        return account.tally.plus(tally(account.until, end))
+    def _energy(self, sensor: Sensor, start: float, end: float, estimated: bool) -> Energy:
+        if total := self.carried.get(sensor):
+            return total.over(start, end, estimated=estimated)
+        return sensor.estimate(start, end) if estimated else sensor.energy(start, end)
 
 
-def host_energy_j(kind: str, host: Iterable[Sensor], known: Mapping[Sensor, Tally]) -> float | None:
-    """Of all the zones of a kind, or None if one is unknown."""
+def host_energy_j(kind: str, host: Iterable[Sensor], known: Mapping[Sensor, Energy]) -> float | None:
+    """Return the energy of all the host's CPU packages, or of all its DRAM, or None if any is unknown."""
     zones = [known.get(sensor) for sensor in host if sensor.identity.kind == kind]
     return sum(zone.joules for zone in zones if zone) if zones and all(zones) else None

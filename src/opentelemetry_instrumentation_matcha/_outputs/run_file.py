@@ -1,42 +1,59 @@
-"""Writes one process's records, on a task of its own so that a slow disk holds up nothing else."""
+"""Measurements as the records of a run file, written on a task of its own so that a slow disk holds up nothing."""
 
 from __future__ import annotations
 
-import json
 import math
-import time
+import os
+import socket
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from .._devices import Identity
-from .._job.lineage import random_id
+import msgspec
+
+from .._devices.base import Identity
+from .._job.process import random_id
 from .._log import warn_once
+from .._meter.accounts import DeviceReport, RunAccount
 from .._meter.clock import Task
-from .._meter.meter import Meter
-from .._meter.period import Period, PhaseUse
-from .._meter.reports import Books
-from .._meter.sensor import drain, weakest_source
-from .._records.destination import Destination, destination_at
-from . import records
-from .records import Fields, Process
+from .._meter.meter import Meter, wait_while_progressing
+from .._meter.sensor import weakest_source
+from .._meter.window import Measurement
+from .._records import model
+from .._records.destination import Destination
+from .._records.redact import redact_command, redact_text
+from .._records.writer import Writer
+from .._version import __version__
+from .pipeline import LoggedValues, MeasuredRun, MeasuredSpan, Output, PhaseUse, SpanIds, StepTotals
 
-_MOST_WAITING = 100_000
-_LINES_PER_WRITE = 200
-_PHASES_INTERVAL_NS = 2 * 10**9
+_MOST_WAITING = 100_000  # over half an hour of steps at the default span rate
+_LINES_PER_WRITE = 200  # few enough that the end of the run sees a slow disk make progress
+# How often the running totals are written, which is the most that a killed job's file can lack of them.
 _ENERGY_INTERVAL_S = 1.0
-_RETRY_S = 5.0
-_HEADER_PATIENCE_S = 3.5  # for the job's GPUs to be known
-_CLOSE_STALL_S = 1.0
-_LINES_BEFORE_COLUMNS = 1000
-
-_encode = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False, allow_nan=False).encode
+_PHASES_INTERVAL_NS = 2 * 10**9
+_RETRY_S = 5.0  # a full disk is not mended at once
+_START_WAIT_S = 3.5  # for the job's GPUs to be known, which can take the 3 s that siblings leave each other
+_STALL_S = 1.0  # what the file may add to the exit when its disk hangs
 
 
-class RunFile:
-    """An observer of the recorder.
+class ProcessDescription(NamedTuple):
+    """What a process's first record says of it."""
+
+    command: Sequence[str]
+    labels: Mapping[str, str]
+    interval_ms: int
+    attempt: int | None
+    start_ns: int
+    run_ids: SpanIds | None
+    resource: Mapping[str, object]
+
+
+class RunFileOutput(Output):
+    """Writes one process's records.
 
     Args:
         output: A path on this host, or a destination.
+        account: The run's, or a session's if the file is that session's own.
         describe: Called for the first record, by when the job has installed its providers and chosen its GPUs.
         is_descendant: Whether another process speaks for the run, so that this one writes only if it has to.
     """
@@ -46,182 +63,288 @@ class RunFile:
         output: str | Destination,
         run_id: str,
         meter: Meter,
-        books: Books,
-        describe: Callable[[], Process],
+        account: RunAccount,
+        describe: Callable[[], ProcessDescription],
         *,
         is_descendant: bool = False,
     ) -> None:
-        self._process = random_id()
-        self._destination = destination_at(output, run_id, self._process) if isinstance(output, str) else output
+        self._writer = Writer(output, run_id, random_id())
         self._path = output if isinstance(output, str) else None
-        self._run_id = run_id
-        self._books = books
-        self._is_descendant = is_descendant
         self._meter = meter
+        self._account = account
         self._describe = describe
+        self._is_descendant = is_descendant
         self._task: Task | None = None
-        self._steps = records.StepTotals()
+        self._steps = StepTotals()
         self._phases: dict[str, PhaseUse] = {}
         self._phases_until_ns = self._phases_written_ns = 0
-        self._spare_run_ids = records.new_ids()
-        self._waiting: deque[Period | tuple[str, int, Fields]] = deque()
+        self._spare_run_ids = _new_ids()
+        self._waiting: deque[tuple[model.Record, int]] = deque()  # each with its Unix time
         self._closing = self._closed = False
         # The rest belongs to the writing task.
-        self._lines: deque[bytes] = deque()
-        self._written = 0
-        self._start: Fields | None = None
+        self._lines: list[bytes] = []
+        self._start: model.StartRecord | None = None
         self._gpus: set[Identity] = set()
-        self._header_due = self._retry_due = self._energy_until = -math.inf
+        self._start_due = self._retry_due = self._energy_until = -math.inf
 
     @property
     def saved_to(self) -> str | None:
         """The file or folder, once all the records are in it."""
-        is_whole = self._closed and self._written and not (self._lines or self._waiting)
+        is_whole = self._closed and self._writer.lines_written and not (self._lines or self._waiting)
         return self._path if is_whole and self._path and not self._path.startswith("/dev/") else None
 
     def start(self) -> None:
-        self._header_due = self._meter.clock.now() + _HEADER_PATIENCE_S
+        """Start the writing task."""
+        self._start_due = self._meter.clock.now() + _START_WAIT_S
         try:
             self._task = self._meter.clock.repeat("run-file", self._write)
         except RuntimeError as error:
-            warn_once("run file", f"no thread can be started ({error}), so no run file is written")
+            warn_once("run file thread", f"no thread can be started ({error}), so no run file is written")
 
-    def add_period(self, period: Period) -> None:
-        self._steps.add(period)
-        self._add(period)
-        for use in period.phases:
+    def add_span(self, span: MeasuredSpan) -> None:
+        self._steps.add(span)
+        for each in (*span.children, span):
+            self.add_record(_span_record(each, self._meter.devices.rank), each.end_ns)
+        for use in span.phases:
             self._phases[use.name] = self._phases[use.name].plus(use) if use.name in self._phases else use
-            self._phases_until_ns = period.end_ns
+            self._phases_until_ns = span.end_ns
         if self._phases_until_ns - self._phases_written_ns >= _PHASES_INTERVAL_NS:
             self._add_phases()
 
-    def add_values(self, values: Mapping[str, float], step: int | None, time_ns: int) -> None:
-        for name, value in values.items():
-            self._add(("metric", time_ns, {"name": name, "value": value, "step": step}))
+    def add_values(self, logged: LoggedValues) -> None:
+        for name, value in () if logged.has_step else logged.values.items():
+            self.add_record(model.MetricRecord(name=name, value=value, step=logged.last_step), logged.time_ns)
 
-    def add_record(self, kind: str, time_ns: int, fields: Fields) -> None:
-        self._add((kind, time_ns, fields))
+    def add_record(self, record: model.Record, time_ns: int) -> None:
+        """Queue a record. Any task may."""
+        if self._task is None or len(self._waiting) + len(self._lines) >= _MOST_WAITING:
+            self._meter.dropped["record"] += 1
+            return
+        self._waiting.append((record, time_ns))
+        if len(self._waiting) == 1:
+            self._task.wake()
 
-    def close(self, run: Period | None, exit_code: int | None = None) -> None:
-        """Write what is left. It gives up soon after the writes stop."""
+    def finish(self, run: MeasuredRun | None) -> None:
         if not self._task:
             return
         if self._phases_until_ns != self._phases_written_ns:
             self._add_phases()
-        if run and (totals := self._books.totals) and (run.measurement.gpus or not self._is_descendant):
-            run = run._replace(ids=run.ids or self._spare_run_ids)
-            self._waiting.append(("session_end", run.end_ns, records.end(run, totals, self._steps, exit_code)))
+        if run and (run.totals.measurement.gpus or not self._is_descendant):
+            self._waiting.append((_end_record(run, run.ids or self._spare_run_ids, self._steps), run.end_ns))
         self._closing = True
         self._task.wake()
-        clock = self._meter.clock
-        written, moved_at = self._written, clock.now()
-        while not self._closed:
-            clock.sleep(0.002)
-            if written != self._written:
-                written, moved_at = self._written, clock.now()
-            elif clock.now() - moved_at > _CLOSE_STALL_S:
-                warn_once("run file", f"writing to {self._destination} takes too long, so its end may be missing")
-                return
+        clock, writer = self._meter.clock, self._writer
+        if not wait_while_progressing(clock, lambda: self._closed, lambda: writer.lines_written, stall_s=_STALL_S):
+            warn_once("slow run file", f"writing to {writer.destination} takes too long, so its end may be missing")
 
     def _add_phases(self) -> None:
         self._phases_written_ns = self._phases_until_ns
-        self._add(("phases", self._phases_until_ns, records.phases(self._phases.copy().values())))
-
-    def _add(self, item: Period | tuple[str, int, Fields]) -> None:
-        if self._task is None or len(self._waiting) + len(self._lines) >= _MOST_WAITING:
-            self._meter.dropped["record"] += 1
-            return
-        self._waiting.append(item)
-        if len(self._waiting) == 1:
-            self._task.wake()
+        self.add_record(_phases_record(self._phases.copy().values()), self._phases_until_ns)
 
     def _write(self) -> float | None:
+        """Make one pass, and return the seconds until the next."""
         now, closing = self._meter.clock.now(), self._closing
         if self._start is None and not self._begin(now, closing=closing):
             self._closed = closing
-            return None if closing else 0.1 if now < self._header_due else _ENERGY_INTERVAL_S
+            return None if closing else 0.1 if now < self._start_due else _ENERGY_INTERVAL_S
         self._note_gpus()
-        if self._books.end == math.inf:
+        if self._account.end == math.inf:
             self._note_energy()
         while self._waiting or self._lines:
             while self._waiting and len(self._lines) < _LINES_PER_WRITE:
-                self._lines.append(self._line_of(self._waiting.popleft()))
-            if not ((closing or now >= self._retry_due) and self._flush(now)):
+                self._lines.append(self._writer.encode(*self._waiting.popleft()))
+            if not ((closing or now >= self._retry_due) and self._append_lines(now)):
                 break
         if closing:
-            self._destination.close()
+            self._writer.close()
             self._closed = True
             return None
         return _ENERGY_INTERVAL_S / 2
 
     def _begin(self, now: float, *, closing: bool) -> bool:
-        """Settle the first record, unless it is worth waiting or there is nothing to record."""
-        selection = self._meter.roster.selection
+        """Make the first record, unless it is worth waiting or there is nothing to record, and say whether it did."""
+        devices = self._meter.devices
+        selection = devices.selection
         sensors = selection.accelerators if selection else ()
-        if self._is_descendant and not (self._waiting or self._books.reports):
+        if self._is_descendant and not (self._waiting or self._account.reports):
             return False
         is_known = selection and not selection.provisional and all(s.sampler.passed_at > -math.inf for s in sensors)
-        if not (is_known or closing or now >= self._header_due):
+        if not (is_known or closing or now >= self._start_due):
             return False
-        process = self._describe()
-        process = process._replace(run_ids=process.run_ids or self._spare_run_ids)
-        source = weakest_source(sensor.expected_source() for sensor in sensors if sensor.sampler.supported)
-        self._gpus = {sensor.identity for sensor in sensors}
-        self._start = records.start(process, [sensor.identity for sensor in sensors], source)
+        process, self._gpus = self._describe(), {sensor.identity for sensor in sensors}
+        self._start = (model.ProcessStartRecord if self._is_descendant else model.SessionStartRecord)(
+            matcha_version=__version__,
+            hostname=socket.gethostname(),
+            driver_version=sensors[0].identity.driver_version if sensors else None,
+            interval_ms=process.interval_ms,
+            energy_source=weakest_source(sensor.expected_source() for sensor in sensors if sensor.sampler.supported),
+            cmd=redact_command(process.command, os.environ),
+            labels=dict(process.labels),
+            format_version=model.FORMAT_VERSION,
+            backend=devices.backend,
+            pid=os.getpid(),
+            rank=devices.rank,
+            attempt=process.attempt,
+            start_ns=process.start_ns,
+            resource=_redacted(process.resource) or None,
+            **_id_fields(process.run_ids or self._spare_run_ids),
+        )
         self._lines.append(b"")  # so that it is written now
         return True
 
-    def _header(self, part: int | None) -> bytes:
-        assert self._start
-        kind = "process_start" if self._is_descendant else "session_start"
-        gpus = records.gpu_list(sorted(self._gpus, key=lambda gpu: gpu.index))
-        return self._line(kind, self._start["start_ns"], self._start | {"gpus": gpus, "part": part})
-
     def _note_gpus(self) -> None:
-        selection = self._meter.roster.selection
+        selection = self._meter.devices.selection
         if selection and (gpus := {sensor.identity for sensor in selection.accelerators}) != self._gpus:
             self._gpus = gpus
-            fields = {
-                "gpus": records.gpu_list(sorted(gpus, key=lambda gpu: gpu.index)),
-                "backend": self._meter.roster.backend,
-            }
-            self._lines.append(self._line("gpus", self._meter.clock.time_ns(), fields))
+            record = model.GpusRecord(gpus=_gpu_list(gpus), backend=self._meter.devices.backend)
+            self._lines.append(self._writer.encode(record, self._meter.clock.time_ns()))
 
     def _note_energy(self) -> None:
-        reports = [report for report in self._books.reports if report.identity in self._gpus]
-        until = max(
-            (report.energy_until for report in reports if report.energy_j or report.identity.kind == "tpu"),
-            default=-math.inf,
-        )
-        if until - self._energy_until >= 0.7 * _ENERGY_INTERVAL_S:
+        reports = [report for report in self._account.reports if report.identity in self._gpus]
+        until = max((r.energy_until for r in reports if r.energy_j or r.identity.kind == "tpu"), default=-math.inf)
+        if until - self._energy_until >= 0.7 * _ENERGY_INTERVAL_S:  # every other pass, whatever their jitter
             self._energy_until = until
-            fields = records.energy(reports, until - self._books.began)
-            self._add(("energy", self._meter.wall.unix_ns(until), fields))
+            self.add_record(_energy_record(reports, until - self._account.began), self._meter.wall.unix_ns(until))
 
-    def _flush(self, now: float) -> bool:
-        crosses = self._written <= _LINES_BEFORE_COLUMNS < self._written + len(self._lines)
-        columns = self._line("columns", self._meter.clock.time_ns(), records.columns()) if crosses else b""
+    def _append_lines(self, now: float) -> bool:
+        assert self._start
+        start = msgspec.structs.replace(self._start, gpus=_gpu_list(self._gpus))
         try:
-            self._destination.append(b"".join([columns, *self._lines]), self._header)
+            self._writer.append(self._lines, start, self._meter.clock.time_ns())
         except OSError as error:
-            reason = error.strerror or error
-            warn_once("run file", f"the run file cannot be written to {self._destination} ({reason}); the job goes on")
+            where, reason = self._writer.destination, error.strerror or error
+            warn_once("unwritable run file", f"the run file cannot be written to {where} ({reason}); the job goes on")
             self._retry_due = now + _RETRY_S
             return False
-        self._written += sum(1 for _ in drain(self._lines))
+        self._lines = []
         return True
 
-    def _line_of(self, item: Period | tuple[str, int, Fields]) -> bytes:
-        if isinstance(item, Period):
-            return self._line(
-                "step" if item.steps else "span", item.end_ns, records.period(item, self._meter.roster.rank)
-            )
-        return self._line(*item)
 
-    def _line(self, kind: str, time_ns: int, fields: Fields) -> bytes:
-        seconds, rest_ns = divmod(time_ns, 10**9)
-        stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{rest_ns // 10**6:03}Z"
-        record = {"type": kind, "ts": stamp, "run_id": self._run_id} | records.known(fields)
-        if kind == "session_end":
-            record.setdefault("energy_per_step_j", None)  # as usematcha has it
-        return _encode(record | {"process": self._process}).encode(errors="replace") + b"\n"
+def _span_record(span: MeasuredSpan, rank: int | None) -> model.Record:
+    joules = span.measurement.energy_j
+    fields = _measurement_fields(span.measurement) | _id_fields(span.ids or _new_ids())
+    record = (model.StepRecord if span.steps else model.SpanRecord)(
+        energy_j=_joules(joules),
+        duration_s=round(span.measurement.duration_s, 4),
+        host_duration_s=span.host_duration_s,
+        name=str(span.name),
+        role=None if span.steps else span.role,
+        scope=span.scope,
+        kind=span.kind,
+        start_ns=span.start_ns,
+        end_ns=span.end_ns,
+        rank=rank,
+        **fields,
+    )
+    if steps := span.steps:
+        record.step, record.step_gap, record.step_source = steps.last, steps.count, steps.source.value
+        record.warmup, record.train_metrics, record.tokens = steps.is_warmup, dict(steps.values) or None, steps.tokens
+        record.energy_per_step_j = _joules(joules and joules / steps.count)
+        record.energy_per_token_j = _significant(joules / steps.tokens) if joules and steps.tokens else None
+    return record
+
+
+def _end_record(run: MeasuredRun, ids: SpanIds, steps: StepTotals) -> model.Record:
+    measurement, tariff = run.totals.measurement, run.totals.tariff
+    joules = measurement.energy_j
+    return model.SessionEndRecord(
+        total_energy_j=_joules(joules),
+        energy_wh=joules and round(joules / 3600, 4),
+        duration_s=round(measurement.duration_s, 3),
+        total_samples=run.totals.readings,
+        total_steps=steps.steps,
+        energy_per_step_j=_joules(steps.energy_per_step_j),
+        total_tokens=steps.tokens,
+        energy_per_token_j=_significant(steps.energy_per_token_j),
+        cost=_significant(tariff.cost(joules)),
+        co2_g=_significant(tariff.co2_g(joules)),
+        end_ns=run.end_ns,
+        exit_code=run.exit_code,
+        **tariff._asdict() | _measurement_fields(measurement) | _id_fields(ids),
+    )
+
+
+def _energy_record(reports: Sequence[DeviceReport], duration_s: float) -> model.Record:
+    gpus = [
+        model.GpuReading(
+            idx=gpu.identity.index,
+            energy_j=_joules(gpu.energy_j),
+            power_w=_watts(gpu.power_w),
+            peak_power_w=_watts(gpu.peak_power_w),
+            power_limit_w=gpu.status.power_limit_w,
+            utilization=gpu.status.utilization,
+            temperature_c=gpu.status.temperature_c,
+            memory_used_bytes=gpu.status.memory_used_bytes,
+            throttled=[why for why, is_on in gpu.status.throttled.items() if is_on] if gpu.status.throttled else None,
+        )
+        for gpu in reports
+    ]
+    return model.EnergyRecord(
+        duration_s=round(duration_s, 3),
+        running_energy_j=_joules(sum(gpu.energy_j or 0.0 for gpu in reports)),
+        energy_source=weakest_source(gpu.energy_source for gpu in reports),
+        gpus=gpus,
+    )
+
+
+def _phases_record(uses: Iterable[PhaseUse]) -> model.Record:
+    return model.PhasesRecord(
+        phases=[
+            model.PhaseTotal(use.name, _joules(use.energy_j), _joules(use.error_j), round(use.duration_s, 6), use.spans)
+            for use in uses
+        ]
+    )
+
+
+def _measurement_fields(measurement: Measurement) -> dict[str, Any]:
+    return {
+        "avg_power_w": _watts(measurement.avg_power_w),
+        "peak_power_w": _watts(measurement.peak_power_w),
+        "gpus": [
+            model.GpuEnergy(
+                gpu.identity.index, _joules(gpu.energy_j), _watts(gpu.avg_power_w), _watts(gpu.peak_power_w)
+            )
+            for gpu in measurement.gpus
+        ],
+        "energy_source": measurement.source,
+        "energy_error_j": _joules(measurement.error_j),
+        "attribution": measurement.attribution,
+        "incomplete": measurement.incomplete,
+        "shared": measurement.shared,
+        "covers_cpu": measurement.covers_cpu,
+        "cpu_energy_j": _joules(measurement.cpu_energy_j),
+        "dram_energy_j": _joules(measurement.dram_energy_j),
+    }
+
+
+def _gpu_list(gpus: Iterable[Identity]) -> list[model.GpuInfo]:
+    return [model.GpuInfo(gpu.index, gpu.uuid, gpu.model, gpu.vendor) for gpu in sorted(gpus, key=lambda g: g.index)]
+
+
+def _redacted(resource: Mapping[str, object]) -> dict[str, str]:
+    """The process detector puts the command line in the resource, secrets and all, so that is left out."""
+    kept = {key: value for key, value in resource.items() if not key.startswith("process.command")}
+    return {key: redact_text(f"{key}={value}").partition("=")[2] for key, value in kept.items()}
+
+
+def _new_ids() -> SpanIds:
+    """For a record of which no span was made, so that every upload of it agrees."""
+    return SpanIds(int(os.urandom(16).hex(), 16), int(os.urandom(8).hex(), 16))
+
+
+def _id_fields(ids: SpanIds) -> dict[str, Any]:
+    parent = ids.parent_id and f"{ids.parent_id:016x}"
+    return {"trace_id": f"{ids.trace_id:032x}", "span_id": f"{ids.span_id:016x}", "parent_span_id": parent}
+
+
+def _joules(value: float | None) -> float | None:
+    """Round to the millijoule, but never down to 0."""
+    return (round(value, 3) or float(f"{value:.3g}")) if value else None
+
+
+def _significant(value: float | None) -> float | None:
+    return value and float(f"{value:.6g}")
+
+
+def _watts(value: float | None) -> float | None:
+    return value and round(value, 1)

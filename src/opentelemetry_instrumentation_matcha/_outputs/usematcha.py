@@ -9,31 +9,37 @@ from typing import NamedTuple
 
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
-from .._job.lineage import Lineage
-from .._meter.period import StepTally
-from .._meter.reports import DeviceReport
+from .._job.process import JobProcess
+from .._meter.accounts import DeviceReport
+from .._meter.meter import Meter
 from .._meter.sensor import weakest_source
 from .._meter.window import GpuUse, Measurement
 from .._version import __version__
-from .recorder import Recorder
+from .pipeline import LoggedValues, Output, Pipeline, Steps
 
 _Points = Iterable[tuple[float | None, dict[str, str]]]
 
 
 class _Step(NamedTuple):
-    tally: StepTally
+    steps: Steps
     measurement: Measurement
 
 
-class UsematchaSeries:
-    """With `counts_steps`, as under `wrap`, the session's energy is that of its steps. Otherwise it is the run's."""
+class UsematchaOutput(Output):
+    """Keeps usematcha's series. It is told of steps by `add_steps`, as it also shows those that get no span.
 
-    def __init__(self, provider: MeterProvider, recorder: Recorder, lineage: Lineage, *, counts_steps: bool) -> None:
+    With `counts_steps`, as under `wrap`, the session's energy is that of its steps.
+    Otherwise it is the run's.
+    """
+
+    def __init__(
+        self, provider: MeterProvider, process: JobProcess, meter: Meter, pipeline: Pipeline, *, counts_steps: bool
+    ) -> None:
         self._scope = provider.get_meter("matcha", __version__)
-        self._recorder = recorder
-        self._meter = recorder.meter
+        self._values = pipeline.latest_values
+        self._meter = meter
         self._counts_steps = counts_steps
-        self._labels = {**lineage.labels, "run_id": lineage.run_id}
+        self._labels = {**process.labels, "run_id": process.run_id}
         self._step: _Step | None = None
         self._steps = self._estimated_steps = 0
         self._steps_j: float | None = None
@@ -45,28 +51,30 @@ class UsematchaSeries:
         self._add("session_energy_joules_total", "J", "Energy of the steps, or of the run", self._session_energy)
         self._add("session_duration_seconds", "s", "Time since the run began", lambda: [(self._duration_s(), {})])
 
-    def add_steps(self, steps: StepTally, measurement: Measurement) -> None:
-        if not steps.warmup:
+    def add_steps(self, steps: Steps, measurement: Measurement) -> None:
+        """Count settled steps."""
+        if not steps.is_warmup:
             if not self._step or measurement.end >= self._step.measurement.end:
                 self._step = _Step(steps, measurement)
-            self._steps += steps.held
+            self._steps += steps.count
             if measurement.energy_j is not None:
                 self._steps_j = (self._steps_j or 0.0) + measurement.energy_j
 
-    def add_estimate(self, steps: StepTally, estimate: Measurement) -> None:
-        """These stand in for the few seconds until a step is settled."""
+    def add_estimate(self, steps: Steps, estimate: Measurement) -> None:
+        """Show steps that are not settled yet, for the few seconds until the first is."""
         if not self._steps:
             self._step = _Step(steps, estimate)
-            self._estimated_steps += steps.held
+            self._estimated_steps += steps.count
 
-    def add_new_values(self) -> None:
-        for key in self._recorder.values.copy().keys() - self._keys:
+    def add_values(self, logged: LoggedValues) -> None:
+        for key in self._values.copy().keys() - self._keys:
             self._keys.add(key)
             self._add(
                 f"metric_{key}", "", "As the job last logged it", functools.partial(self._value, key), kind="gauge"
             )
 
     def energy_source(self) -> str | None:
+        """Say how the run's energy is being obtained."""
         return weakest_source(report.energy_source for report in self._meter.run.reports)
 
     def _add_device_series(self) -> None:
@@ -83,9 +91,9 @@ class UsematchaSeries:
     def _add_step_series(self) -> None:
         """Where a log line covers several steps, these give the mean of them."""
 
-        def add(name: str, unit: str, what: str, read: Callable[[Measurement, StepTally], float | None]) -> None:
+        def add(name: str, unit: str, what: str, read: Callable[[Measurement, Steps], float | None]) -> None:
             def points() -> _Points:
-                return [(read(step.measurement, step.tally), {})] if (step := self._step) else []
+                return [(read(step.measurement, step.steps), {})] if (step := self._step) else []
 
             self._add(f"step_{name}", unit, f"{what} of the latest step", points)
 
@@ -96,17 +104,17 @@ class UsematchaSeries:
             self._add(f"step_gpu_{name}", unit, f"{what} in the latest step", points)
 
         add("number", "", "Number", lambda _, steps: steps.last)
-        add("energy_joules", "J", "Energy", lambda used, steps: used.energy_j and used.energy_j / steps.held)
-        add("duration_seconds", "s", "Duration", lambda used, steps: (used.end - used.start) / steps.held)
+        add("energy_joules", "J", "Energy", lambda used, steps: used.energy_j and used.energy_j / steps.count)
+        add("duration_seconds", "s", "Duration", lambda used, steps: used.duration_s / steps.count)
         add("avg_power_watts", "W", "Mean power", lambda used, _: used.avg_power_w)
         add("peak_power_watts", "W", "Peak power", lambda used, _: used.peak_power_w)
-        add_by_gpu("energy_joules", "J", "Energy", lambda gpu, step: gpu.energy_j / step.tally.held)
+        add_by_gpu("energy_joules", "J", "Energy", lambda gpu, step: gpu.energy_j / step.steps.count)
         add_by_gpu("peak_power_watts", "W", "Peak power", lambda gpu, _: gpu.peak_power_w)
         add_by_gpu("energy_deviation_ratio", "", "Energy relative to the median GPU's", _deviation)
 
     def _add(self, name: str, unit: str, description: str, points: Callable[[], _Points], kind: str = "") -> None:
         def observe(options: CallbackOptions) -> Iterator[Observation]:
-            shared = self._labels | ({"backend": backend} if (backend := self._meter.roster.backend) else {})
+            shared = self._labels | ({"backend": backend} if (backend := self._meter.devices.backend) else {})
             return (Observation(value, shared | labels) for value, labels in points() if value is not None)
 
         kind = kind or ("counter" if name.endswith("_total") else "gauge")
@@ -117,7 +125,7 @@ class UsematchaSeries:
         return [(1, {"version": __version__} | ({"energy_source": source} if source else {}))]
 
     def _value(self, key: str) -> _Points:
-        return [(self._recorder.values[key], {})]
+        return [(self._values[key], {})]
 
     def _session_energy(self) -> _Points:
         return [(self._steps_j if self._counts_steps else self._sum(lambda gpu: gpu.energy_j), {})]
@@ -132,7 +140,7 @@ class UsematchaSeries:
 
     def _duration_s(self) -> float:
         totals = self._meter.run.totals
-        return (totals.measurement.end if totals else self._meter.clock.now()) - self._meter.roster.began
+        return (totals.measurement.end if totals else self._meter.clock.now()) - self._meter.devices.began
 
 
 def _label(gpu: DeviceReport | GpuUse) -> dict[str, str]:

@@ -11,8 +11,8 @@ import os
 
 from opentelemetry import trace
 from opentelemetry.instrumentation.distro import BaseDistro
-from opentelemetry.util._importlib_metadata import entry_points  # the loader's own list, which it has already read
 
+from .. import _sdk_internals
 from .._log import warn_once
 
 _DEFAULTS = {
@@ -24,6 +24,8 @@ _DEFAULTS = {
 
 
 class _Distro(BaseDistro):
+    """Exports every signal over OTLP unless the variables say otherwise."""
+
     def _configure(self, **kwargs: object) -> None:
         for name, value in _DEFAULTS.items():
             os.environ.setdefault(name, value)
@@ -31,28 +33,27 @@ class _Distro(BaseDistro):
 
 
 def distro() -> BaseDistro | None:
-    """The loader takes the first distro in the order of the file system, but passes over None in silence."""
+    """Return ours, or None if there is another. The loader takes the first that it finds, but passes over None."""
     return None if _others("distro") else _Distro()  # type: ignore[no-untyped-call]
 
 
 @functools.cache
 def configure_sdk() -> None:
-    """Also a hook, for when the distro is not ours. As a configurator it would race others, with a warning."""
+    """Set up the SDK once. This is also a hook for when the distro is not ours; a configurator would race others."""
     if _others("configurator") or (_others("distro") and _has_provider()):
         return
     if (wanted := os.environ.get("OTEL_PYTHON_CONFIGURATOR", "configurator")) != "configurator":
         warn_once("configurator", f"OTEL_PYTHON_CONFIGURATOR={wanted!r} is not installed, so nothing is exported")
         return
     from opentelemetry.instrumentation.version import __version__
-    from opentelemetry.sdk._configuration import _OTelSDKConfigurator  # which the SDK offers to distros
 
-    _OTelSDKConfigurator().configure(auto_instrumentation_version=__version__)  # type: ignore[no-untyped-call]
+    _sdk_internals.configure_sdk(__version__)
 
 
 def _others(kind: str) -> bool:
-    """Whether the loader would take another package's distro or configurator."""
+    """Say whether the loader would take another package's distro or configurator."""
     wanted = os.environ.get(f"OTEL_PYTHON_{kind.upper()}")
-    offered = entry_points(group=f"opentelemetry_{kind}")
+    offered = _sdk_internals.loader_entry_points(f"opentelemetry_{kind}")
     return any(entry.module != __name__ and wanted in (None, entry.name) for entry in offered)
 
 

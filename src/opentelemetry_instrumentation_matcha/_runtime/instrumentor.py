@@ -1,3 +1,5 @@
+"""The instrumentor, which is how `opentelemetry-instrument` starts us."""
+
 from __future__ import annotations
 
 from collections.abc import Collection
@@ -6,9 +8,8 @@ from typing import Any
 from opentelemetry.instrumentation.instrumentor import BaseInstrumentor
 
 from .._log import Contained, warn_once
-from . import holds as _holds
-from .last_exports import last_exports
-from .runtime import Runtime
+from .exit import last_exports
+from .runtime import Runtime, shared_runtime
 
 
 class MatchaInstrumentor(BaseInstrumentor):
@@ -31,16 +32,16 @@ class MatchaInstrumentor(BaseInstrumentor):
 
     def _instrument(self, **kwargs: Any) -> None:
         with Contained("starting"):
-            self._runtime, is_new = _holds.hold(kwargs)
+            self._runtime, is_new = shared_runtime.acquire(kwargs)
             self._runtime.watch_for_steps()
             if kwargs and not is_new:
-                warn_once("settings", "a session began this run, so the arguments of instrument() are ignored")
+                warn_once("late instrument", "a session began this run, so the arguments of instrument() are ignored")
 
     def _uninstrument(self, **kwargs: Any) -> None:
         runtime, self._runtime = self._runtime, None
         with Contained("stopping"):
             if runtime:
                 runtime.stop_watching()
-                _holds.release(runtime)
-                if not _holds.current():
+                shared_runtime.release(runtime)
+                if not shared_runtime.current():
                     last_exports.remove()

@@ -11,31 +11,39 @@ from typing import Any, Protocol
 from opentelemetry import metrics, trace
 from opentelemetry.sdk.trace import SpanProcessor
 
+from .. import _sdk_internals
 from .._log import Contained, warn_once
-from .._outputs import sdk_internals
 from .._patches import Patches
-from .last_exports import last_exports
+from .exit import last_exports
 
 _attaching = Contained("attaching to a provider")
 _draining = Contained("flushing")
 
 
-class Client(Protocol):
-    def use_tracer_provider(self, provider: trace.TracerProvider) -> None: ...
+class ProviderUser(Protocol):
+    """Whoever is to be told of the providers, and must deliver what it holds before they flush or close."""
 
-    def use_meter_provider(self, provider: metrics.MeterProvider) -> None: ...
+    def use_tracer_provider(self, provider: trace.TracerProvider) -> None:
+        """Take the tracer provider."""
 
-    def flush(self, timeout_s: float) -> bool: ...
+    def use_meter_provider(self, provider: metrics.MeterProvider) -> None:
+        """Take the meter provider."""
 
-    def finish(self) -> object: ...
+    def flush(self, timeout_s: float) -> bool:
+        """Deliver what has ended so far, and say whether that was done in time."""
+
+    def finish(self) -> object:
+        """End the run."""
 
 
 class Providers:
-    def __init__(self, client: Client, gate: SpanProcessor) -> None:
+    """The job's tracer, meter and logger providers."""
+
+    def __init__(self, user: ProviderUser, job_spans: SpanProcessor) -> None:
         self.tracer_provider: Any = None
         self.meter_provider: Any = None
-        self._client = client
-        self._gate = gate
+        self._user = user
+        self._job_spans = job_spans
         self._patches = Patches()
         self._attached = True
 
@@ -45,31 +53,31 @@ class Providers:
         """Use the given providers, or else the global ones."""
         self._run_first_at_exit()
         self._find("tracer", tracer_provider, trace, self._use_tracer_provider)
-        self._find("meter", meter_provider, getattr(metrics, "_internal", metrics), self._use_meter_provider)
-        if logs := sdk_internals.logs_api():
+        self._find("meter", meter_provider, _sdk_internals.metrics_api(), self._use_meter_provider)
+        if logs := _sdk_internals.logs_api():
             with _attaching:
                 self._find("logger", None, logs, self._use_logger_provider)
 
     def detach(self) -> None:
+        """Leave the providers as they were."""
         self._attached = False
         atexit.unregister(self._finish_at_exit)
         self._patches.undo()
-        sdk_internals.remove_span_processor(self.tracer_provider, self._gate)
+        _sdk_internals.remove_span_processor(self.tracer_provider, self._job_spans)
 
     def have_room(self) -> bool:
-        processors = sdk_internals.processors_of(self.tracer_provider, "traces")
-        return sdk_internals.batch_queues_have_room(p for p in processors if not last_exports.takes_everything(p))
+        """Say whether the job's batch processors can take another span."""
+        processors = _sdk_internals.processors_of(self.tracer_provider, "traces")
+        return _sdk_internals.batch_queues_have_room(p for p in processors if not last_exports.takes_everything(p))
 
     def _find(self, signal: str, given: object, api: ModuleType, use: Callable[[Any], None]) -> None:
         get_global = getattr(api, f"get_{signal}_provider")
         provider = given or get_global()
-        placeholder = getattr(api, f"_PROXY_{signal.upper()}_PROVIDER", None)
-        if provider is not placeholder and not isinstance(provider, trace.ProxyTracerProvider):
+        if not _sdk_internals.is_placeholder(provider, api, signal):
             with _attaching:
                 use(provider)
             return
-        # The private setter also sees callers that imported the public one before we came.
-        name = f"_set_{signal}_provider" if hasattr(api, f"_set_{signal}_provider") else f"set_{signal}_provider"
+        name = _sdk_internals.name_of_setter(api, signal)
         install = getattr(api, name)
 
         @functools.wraps(install)
@@ -85,9 +93,9 @@ class Providers:
 
     def _use_tracer_provider(self, provider: Any) -> None:
         self.tracer_provider = provider
-        self._client.use_tracer_provider(provider)
+        self._user.use_tracer_provider(provider)
         if hasattr(provider, "add_span_processor"):
-            provider.add_span_processor(self._gate)
+            provider.add_span_processor(self._job_spans)
         elif not isinstance(provider, trace.NoOpTracerProvider):
             warn_once(
                 "processors", f"{type(provider).__name__} takes no span processors, so your spans carry no energy"
@@ -97,7 +105,7 @@ class Providers:
 
     def _use_meter_provider(self, provider: Any) -> None:
         self.meter_provider = provider
-        self._client.use_meter_provider(provider)
+        self._user.use_meter_provider(provider)
         self._drain_before(provider)
         self._watch_exports(provider, "metrics")
 
@@ -130,7 +138,7 @@ class Providers:
                 timeout_ms = args[0] if args else kwargs.get("timeout_millis")
                 drained = False
                 with _draining:
-                    drained = self._client.flush((30_000 if timeout_ms is None else timeout_ms) / 1e3)
+                    drained = self._user.flush((30_000 if timeout_ms is None else timeout_ms) / 1e3)
                 flushed = force_flush(*args, **kwargs)
                 return flushed if drained else False
 
@@ -139,7 +147,7 @@ class Providers:
 
             @functools.wraps(shutdown)
             def drain_and_shut_down(*args: Any, **kwargs: Any) -> Any:
-                self._client.finish()
+                self._user.finish()
                 return shutdown(*args, **kwargs)
 
             self._patches.replace(provider, "shutdown", drain_and_shut_down)
@@ -152,4 +160,4 @@ class Providers:
 
     def _finish_at_exit(self) -> None:
         last_exports.begin()
-        self._client.finish()
+        self._user.finish()

@@ -1,57 +1,40 @@
-"""Wires the parts together for one process, and again in each child that it forks."""
+"""The runtime connects a run to the job: to its providers, to its frameworks, and to each child that it forks."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
 import sys
 import threading
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from opentelemetry import metrics, trace
 
-from .. import _semconv as names
-from .._devices import Backend, choose_backends
-from .._job.launchers import attempt, launcher_within, spans_hosts
-from .._job.lineage import Lineage, Role
-from .._job.notices import send_notice
+from .._devices.backends import choose_backends
+from .._devices.base import Backend
+from .._job.launchers import launcher_within, spans_hosts
+from .._job.process import REPLAYED_VARIABLE, JobProcess, Role
 from .._log import Contained, forget_warnings
-from .._meter.boundaries import Boundaries, SyncedBoundaries
+from .._meter.accounts import RunTotals
 from .._meter.clock import Clock, SystemClock
-from .._meter.gpu_clock import GpuClockBoundaries
-from .._meter.meter import Meter
-from .._meter.progress import Progress
-from .._meter.reports import RunTotals
-from .._meter.roster import Roster
-from .._outputs.gate import Gate
-from .._outputs.instruments import Instruments
-from .._outputs.recorder import Recorder
-from .._outputs.records import Process
-from .._outputs.run_file import RunFile
-from .._outputs.summary import summary_line
+from .._outputs.metrics import MetricOutput
+from .._patches import Patches
 from .._records.destination import Destination, on_this_host
-from .._steps.frameworks import FrameworkWatch
-from .._steps.loop import Loops
-from .._steps.phases import PhaseLog, PhaseWatch
-from .._steps.pytorch import OptimizerWatch
-from .._steps.updates import UpdateLog
-from .._steps.windows import StepWindows
+from .._semconv import SCOPE
+from .._steps.frameworks.base import FrameworkHooks
+from .._steps.optimizer import OptimizerHooks
+from .._steps.phases import PhaseHooks, PhaseTracker
+from .._steps.spans import JobSpans
 from .._version import __version__
-from .last_exports import last_exports
+from .exit import last_exports
 from .providers import Providers
-from .settings import REPLAYED_VARIABLE, Settings, read_settings
-
-if TYPE_CHECKING:
-    from .kernel_capture import KernelCapture
-
-_USUAL_INTERVAL_MS = 100
+from .run import Run
+from .settings import Settings, read_settings
 
 
 class Runtime:
-    """The hooks that it installs outlive a fork. The meter behind them does not, and is built anew.
+    """Holds the process's `run`, and the hooks that feed it. The hooks outlive a fork, and the run is built anew.
 
     Args:
         command: The job's command line.
@@ -61,7 +44,7 @@ class Runtime:
     def __init__(
         self,
         settings: Settings,
-        lineage: Lineage,
+        process: JobProcess,
         command: Sequence[str],
         clock: Clock | None = None,
         backends: Sequence[Backend] | None = None,
@@ -71,206 +54,96 @@ class Runtime:
             settings = Settings(auto_steps=False)
         self.settings = settings
         self._command = command
+        self._clock = clock or SystemClock()
         self._stream = stream
-        self.lineage = _configured(lineage, settings, command)
         indices = [gpu for gpu in settings.gpus or () if isinstance(gpu, int)]
         self._backends = lambda: [] if is_replayed else backends or choose_backends(settings.backend, indices)
-        self._clock = clock or SystemClock()
         self._tracer: trace.Tracer | None = None
-        self._instruments: Instruments | None = None
-        self.recorder, self._run_file, self.loops = self._build()
-        self._gate = Gate(settings, self.recorder)
-        self._optimizers = OptimizerWatch(self.loops.updates)
-        self._phases = PhaseWatch()
-        self._frameworks = FrameworkWatch(lambda: self.loops)
-        self._providers = Providers(self, self._gate)
-        self._stopped = False
-
-    @classmethod
-    def inside_job(
-        cls,
-        keywords: Mapping[str, Any],
-        clock: Clock | None,
-        backends: Sequence[Backend] | None,
-        *,
-        for_host: bool = False,
-    ) -> Runtime:
-        """With `for_host`, a rank measures for all the ranks on its host."""
-        forget_warnings()
-        settings = read_settings(keywords, os.environ, quiet=True)
-        lineage = Lineage.find(settings.run_id, os.environ, sys.orig_argv)
-        if lineage.role is not Role.DESCENDANT:  # or every worker would repeat each complaint
-            read_settings(keywords, os.environ)
-        if for_host and lineage.role is Role.SIBLING:
-            lineage = dataclasses.replace(lineage, role=Role.OWNER, is_launcher=True)
-        return cls(settings, lineage, sys.orig_argv, clock, backends)
+        self._metrics: MetricOutput | None = None
+        self._job_spans = JobSpans(settings.step_spans, settings.spans, retimes_all=settings.clock != "auto")
+        self._providers = Providers(self, self._job_spans)
+        self.run = self._new_run(_with_settings(process, settings, command))
+        self._optimizer_hooks = OptimizerHooks(self.run.optimizer_steps)
+        self._phase_hooks = PhaseHooks()
+        self._framework_hooks = FrameworkHooks(lambda: self.run.tracker)
+        self._fork_hook = Patches()
+        self._finds_phases = self._is_stopped = False
 
     def start(self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None) -> None:
-        self.lineage.bequeath(os.environ, None)
-        last_exports.serve(self.lineage)
+        """Begin the run, with the given providers or else the global ones."""
+        self.run.process.add_to_environment(os.environ, None)
+        last_exports.serve(self.run.process)
         self._providers.attach(tracer_provider, meter_provider)
-        if hasattr(os, "register_at_fork"):  # such a hook cannot be removed, so it must not keep us alive
-            after_fork = weakref.WeakMethod(self._after_fork)
-            os.register_at_fork(after_in_child=lambda: (after_fork() or (lambda: None))())
-        if self.lineage.starts_at_once:
-            self.recorder.meter.start()
+        self._fork_hook.in_forked_child(self._after_fork)
+        if self.run.process.starts_at_once:
+            self.run.meter.start()
 
     def watch_for_steps(self) -> None:
+        """Hook the optimizers and frameworks that the settings ask for."""
         if self.settings.auto_steps or self.settings.phases:
-            self._optimizers.install()
+            self._optimizer_hooks.install()
         if self.settings.auto_steps:
-            self._frameworks.install()
+            self._framework_hooks.install()
         if self.settings.phases:
-            self._follow_phases()
-            self._phases.install()
+            self._finds_phases = True
+            self._connect_phases()
+            self._phase_hooks.install()
 
     def stop_watching(self) -> None:
-        self._optimizers.remove()
-        self._frameworks.remove()
-        self._phases.remove()
+        """Take those hooks out again."""
+        self._finds_phases = False
+        for hooks in (self._optimizer_hooks, self._framework_hooks, self._phase_hooks):
+            hooks.remove()
 
     def stop(self) -> None:
-        self._stopped = True
+        """End the run, and leave the process as it was."""
+        self._is_stopped = True
         self.finish()
         self.stop_watching()
         self._providers.detach()
+        self._fork_hook.undo()
+
+    # What the providers call
 
     def use_tracer_provider(self, provider: trace.TracerProvider) -> None:
-        self._tracer = provider.get_tracer(names.SCOPE, __version__)
-        self.recorder.use_tracer(self._tracer)
-        self.lineage.bequeath(os.environ, self.recorder.traceparent)
+        self._tracer = provider.get_tracer(SCOPE, __version__)
+        self.run.spans.use_tracer(self._tracer)
+        self.run.process.add_to_environment(os.environ, self.run.spans.traceparent)
 
     def use_meter_provider(self, provider: metrics.MeterProvider) -> None:
-        self._instruments = Instruments.of(provider)
-        self._instruments.serve(self.recorder)
+        self._metrics = MetricOutput.for_provider(provider)
+        self._metrics.serve(self.run.meter, self.run.pipeline, self.run.attributes)
 
     def flush(self, timeout_s: float) -> bool:
-        return self.recorder.meter.flush(timeout_s)
+        return self.run.flush(timeout_s)
 
-    def finish(self, exit_code: int | None = None) -> RunTotals | None:
-        """End the run: deliver what is held, and report the totals. Only the first call does anything."""
-        if not self._finishing.acquire(blocking=False):
-            return None
-        totals = None
-        with Contained("ending the run"):
-            self.lineage.retract(os.environ)
-            if self._kernels:
-                self._kernels.stop()
-            totals = self.recorder.meter.finish()
-            if self._kernels:
-                self._kernels.close()
-            run = self.recorder.record_run(totals) if totals else None
-            if self._run_file:
-                self._run_file.close(run, exit_code)
-                last_exports.run_file = self._run_file.saved_to
-            for notify in self.on_finish.copy():
-                notify()
-            if totals and self.settings.summary and self.recorder.has_run(totals) and (line := summary_line(totals)):
-                sys.stderr.write(line + "\n")
-        return totals
+    def finish(self) -> RunTotals | None:
+        return self.run.finish()
 
-    def _build(self) -> tuple[Recorder, RunFile | None, Loops]:
-        self.on_finish: list[Callable[[], object]] = []
-        self._finishing = threading.Lock()
-        self._owes_step_notice = self.lineage.role is Role.DESCENDANT
-        progress = Progress()
-        roster = Roster(
-            self.lineage,
-            self._backends,
-            self._clock,
-            gpus=self.settings.gpus,
-            read_interval_s=self.settings.read_interval_s,
-            has_stepped=lambda: progress.has_stepped,
-        )
-        meter = Meter(roster, self._clock, self._boundaries(roster), self.settings.tariff, self._has_room)
-        recorder = Recorder(self.settings, self.lineage, meter, progress)
-        log = UpdateLog(meter, progress)
-        if not self.settings.auto_steps:  # the optimizer may still be watched for its phase
-            log.mute()
-        steps = StepWindows(log, meter, progress, self.settings.step_spans_per_second, recorder.record_steps)
-        loops = Loops(recorder, log, self.settings.step_spans_per_second)
-        meter.feeders += [steps.feed, loops.feed, recorder.feed, self._give_step_notice]
-        run_file = None
-        if output := self.lineage.output or self._stream:
-            run_file = RunFile(
-                output,
-                self.lineage.run_id,
-                meter,
-                meter.run,
-                self.describe,
-                is_descendant=self.lineage.role is Role.DESCENDANT,
-            )
-            recorder.observers.append(run_file)
-            meter.on_start.append(run_file.start)
-        self._kernels: KernelCapture | None = None
-        if self.settings.kernels:
-            with Contained("setting up KERNELS"):
-                from . import kernel_capture as capture
+    def _new_run(self, process: JobProcess) -> Run:
+        run = Run(self.settings, process, self._command, self._clock, self._backends, self._providers, self._stream)
+        self._job_spans.tracker, self._job_spans.queue = run.tracker, run.span_queue
+        return run
 
-                out = capture.Output(recorder, self.lineage, run_file, lambda: self._tracer, self._has_room)
-                self._kernels = capture.KernelCapture(self.settings, out)
-        return recorder, run_file, loops
-
-    def _boundaries(self, roster: Roster) -> Boundaries:
-        if self.settings.clock == "host":
-            return Boundaries(self._clock)
-        if self.settings.clock == "sync":
-            return SyncedBoundaries(self._clock)
-        return GpuClockBoundaries(self._clock, roster.torch)
-
-    def _follow_phases(self) -> None:
-        recorder = self.recorder
-        self._phases.tell(PhaseLog(recorder.meter, recorder.progress, recorder.automatic_phases.add))
-        self.loops.updates.listener = self._phases.note_optimizer
-
-    def describe(self) -> Process:
-        interval_s, resource = (
-            self.settings.read_interval_s,
-            getattr(self._providers.tracer_provider, "resource", None),
-        )
-        return Process(
-            self._command,
-            self.lineage.labels,
-            self.recorder.meter.roster.backend,
-            interval_ms=round(interval_s * 1e3) if interval_s < math.inf else _USUAL_INTERVAL_MS,
-            rank=self.recorder.meter.roster.rank,
-            attempt=attempt(os.environ),
-            start_ns=self.recorder.began_ns,
-            run_ids=self.recorder.run_ids,
-            resource=getattr(resource, "attributes", {}),
-        )
-
-    def _has_room(self) -> bool:
-        return self._providers.have_room()
-
-    def _give_step_notice(self, now: float, flushing: bool) -> None:
-        if self._owes_step_notice and self.recorder.progress.has_stepped:
-            self._owes_step_notice = False
-            send_notice(self.lineage, "steps")
+    def _connect_phases(self) -> None:
+        self._phase_hooks.tell(PhaseTracker(self.run.tracker))
+        self.run.optimizer_steps.on_phase = self._phase_hooks.note_optimizer
 
     def _after_fork(self) -> None:
         with Contained("setting up after a fork"):
-            parent = self.recorder
-            if self._instruments:
-                self._instruments.forget_parent()
-            if self._stopped:
-                return
-            ended = parent.meter.closed
-            parent.meter.abandon()
-            self.lineage = self.lineage.forked(parent.traceparent)
-            last_exports.serve(self.lineage)
-            self.recorder, self._run_file, self.loops = self._build()
-            self.recorder.meter.closed = ended
-            self.recorder.meter.on_start.append(self._export_when_child_exits)
-            self._gate.recorder = self.recorder
-            if self._optimizers.log:
-                self._optimizers.log = self.loops.updates
-                if self.settings.phases:
-                    self._follow_phases()
+            parent, has_ended = self.run, self.run.meter.closed
+            parent.abandon()
+            run = self.run = self._new_run(parent.process.forked(parent.spans.traceparent))
+            last_exports.serve(run.process)
+            run.meter.closed = has_ended
+            run.meter.on_start.append(self._export_when_child_exits)
+            self._optimizer_hooks.steps = run.optimizer_steps
+            if self._finds_phases:
+                self._connect_phases()
             if self._tracer:
-                self.recorder.use_tracer(self._tracer)
-            if self._instruments:
-                self._instruments.serve(self.recorder)
+                run.spans.use_tracer(self._tracer)
+            if self._metrics:
+                self._metrics.serve(run.meter, run.pipeline, run.attributes)
 
     def _export_when_child_exits(self) -> None:
         """multiprocessing ends its forked children without running atexit handlers, the providers' among them."""
@@ -278,16 +151,78 @@ class Runtime:
             util.Finalize(None, self._finish_child, exitpriority=-100)
 
     def _finish_child(self) -> None:
-        if self._stopped:
-            return
-        last_exports.begin()
-        self.finish()
-        last_exports.send("force_flush")  # a shutdown would close connections that are also the parent's
+        if not self._is_stopped:
+            last_exports.begin()
+            self.finish()
+            last_exports.send("force_flush")  # a shutdown would close connections that are also the parent's
 
 
-def _configured(lineage: Lineage, settings: Settings, command: Sequence[str]) -> Lineage:
+def _with_settings(process: JobProcess, settings: Settings, command: Sequence[str]) -> JobProcess:
     """A descendant adds its labels to its owner's, and writes to its owner's run file if there is one."""
-    output = lineage.output
+    output = process.output
     if output is None and settings.output:
         output = on_this_host(settings.output, shared_by_hosts=spans_hosts(os.environ, launcher_within(command)))
-    return dataclasses.replace(lineage, labels={**lineage.labels, **settings.labels}, output=output)
+    return dataclasses.replace(process, labels={**process.labels, **settings.labels}, output=output)
+
+
+class SharedRuntime:
+    """The runtime that the instrumentor, sessions and callbacks share. The first starts it, and the last stops it."""
+
+    def __init__(self) -> None:
+        self._users: dict[Runtime, int] = {}  # there are several only if a provider's shutdown has ended one
+        self.renew_lock()
+
+    def renew_lock(self) -> None:
+        """Make a new lock, as a forked child must: a thread that it does not have may hold the old one."""
+        self._lock = threading.RLock()
+
+    def current(self) -> Runtime | None:
+        """Return the runtime whose run is under way, if there is one."""
+        return next((runtime for runtime in list(self._users) if not runtime.run.meter.closed), None)
+
+    def acquire(self, keywords: Mapping[str, Any], *, for_host: bool = False) -> tuple[Runtime, bool]:
+        """Return the runtime, and whether it is new. Only a new one takes the keywords, which are `instrument()`'s.
+
+        With `for_host`, a rank measures for all the ranks on its host.
+        """
+        with self._lock:
+            if runtime := self.current():
+                self._users[runtime] += 1
+                return runtime, False
+            keywords = dict(keywords)
+            providers = keywords.pop("tracer_provider", None), keywords.pop("meter_provider", None)
+            clock, backends = keywords.pop("_simulation", (None, None))
+            forget_warnings()
+            settings, process = place_process(keywords)
+            if process.role is not Role.DESCENDANT:  # or every worker would repeat each complaint
+                read_settings(keywords, os.environ)
+            if for_host and process.role is Role.SIBLING:
+                process = dataclasses.replace(process, role=Role.OWNER, is_launcher=True)
+            runtime = Runtime(settings, process, sys.orig_argv, clock, backends)
+            self._users[runtime] = 1
+            runtime.start(*providers)
+            return runtime, True
+
+    def has_one_user(self, runtime: Runtime) -> bool:
+        """Say whether the next `release` will stop a runtime."""
+        return self._users.get(runtime) == 1
+
+    def release(self, runtime: Runtime) -> None:
+        """Give up one use of a runtime."""
+        with self._lock:
+            if self._users.get(runtime, 1) > 1:
+                self._users[runtime] -= 1
+            else:
+                self._users.pop(runtime, None)
+                runtime.stop()
+
+
+def place_process(keywords: Mapping[str, Any]) -> tuple[Settings, JobProcess]:
+    """Read the settings without a word of complaint, and find this process's place in its job."""
+    settings = read_settings(keywords, os.environ, quiet=True)
+    return settings, JobProcess.find(settings.run_id, os.environ, sys.orig_argv)
+
+
+shared_runtime = SharedRuntime()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=shared_runtime.renew_lock)

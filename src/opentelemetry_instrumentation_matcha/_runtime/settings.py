@@ -11,25 +11,24 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from .._devices import BACKENDS
+from .._devices.backends import BACKENDS
 from .._energy.tariff import Tariff
+from .._job.process import REPLAYED_VARIABLE as REPLAYED_VARIABLE  # MOVED
 from .._log import warn_once
 
-REPLAYED_VARIABLE = "_MATCHA_REPLAYED"
-"""Set under Nsight Compute, which replays kernels. Nothing is measured or profiled there, whatever the settings."""
-
-LEAST_INTERVAL_MS = 10
+LEAST_INTERVAL_MS = 10  # no sensor moves faster
 
 _PREFIX = "OTEL_PYTHON_MATCHA_"
 _USEMATCHA_VARIABLES = {"backend": "MATCHA_BACKEND", "run_id": "MATCHA_RUN_ID"}
-_MOST_GPU_INDEX = 999
-_MOST_LABELS = 32
-_MOST_TEXT = 256
+_MOST_GPU_INDEX = 999  # so that a mistyped range cannot fill memory
+_MOST_LABELS, _MOST_TEXT = 32, 256  # every span and metric point carries them
 _DECIMAL_COMMA = re.compile(r"0,[0-9]+|[0-9]+,[0-9]{1,2}")  # 1,200 could be either
 _RANGE = re.compile(r"([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?")
 
 
 class KernelSteps(NamedTuple):
+    """The steps that the KERNELS setting asks to have profiled."""
+
     ranges: tuple[range, ...] = ()
     early: bool = False  # a few steps, once the job has warmed up
     jump: float | None = None  # the rise in a step's energy that starts a window, as a fraction
@@ -37,6 +36,8 @@ class KernelSteps(NamedTuple):
 
 @dataclass(frozen=True)
 class Settings:
+    """Every setting, with its default. `environment_variables` says what each means."""
+
     gpus: tuple[int | str, ...] | None = None  # indices and UUID prefixes; None for the visible ones
     backend: str = "auto"
     run_id: str | None = None
@@ -60,17 +61,13 @@ class Settings:
     def tariff(self) -> Tariff:
         return Tariff(self.price_per_kwh, self.co2_g_per_kwh, self.pue)
 
-    @property
-    def step_spans_per_second(self) -> float:
-        """Phases get half of the rate."""
-        return max(self.max_spans_per_second / 2, 1.0) if self.phases else self.max_spans_per_second
-
     def emits_step_spans(self, rank: int | None) -> bool:
+        """Say whether a rank's automatic steps get spans."""
         return self.span_ranks is None or any((rank or 0) in ranks for ranks in self.span_ranks)
 
 
 def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str], *, quiet: bool = False) -> Settings:
-    """A keyword wins over its variable. A bad value costs one warning, unless `quiet`, and leaves the default."""
+    """Read the settings. A keyword wins over its variable, and a bad value costs a warning and leaves the default."""
     values: dict[str, Any] = {}
     problems = {name: f"instrument() has no setting {name!r}; it is ignored" for name in keywords.keys() - _PARSERS}
     for name, (parse, default) in _PARSERS.items():
@@ -89,7 +86,7 @@ def read_settings(keywords: Mapping[str, Any], environ: Mapping[str, str], *, qu
 
 
 def check_keywords(keywords: Mapping[str, object]) -> None:
-    """For the explicit API, where misuse raises."""
+    """Raise for a bad keyword, as the explicit API does."""
     for name, raw in keywords.items():
         if name not in _PARSERS:
             raise TypeError(f"matcha: there is no setting {name!r}")
@@ -100,7 +97,7 @@ def check_keywords(keywords: Mapping[str, object]) -> None:
 
 
 def parse_setting(name: str, raw: object) -> Any:
-    """Raises ValueError, with the reason."""
+    """Parse one setting's value, or raise ValueError with the reason."""
     return _PARSERS[name][0](raw)
 
 

@@ -1,9 +1,28 @@
-"""Steps that a program reports in its log, as `matcha wrap` reads them."""
+"""A program's log as a source of steps, under `matcha wrap`.
+
+A line's arrival is all that is known of its step's time. Lines that arrive together, as from a program that buffers
+its output, therefore share the window that ends with the last of them.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+import threading
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
+
+from .._meter.window import Measurement, Window
+from .._semconv import MOST_VALUES, StepSource
+from .rate import TokenBucket
+from .tracker import StepTracker, StepWindow
+
+TOGETHER_S = 0.005
+"""Lines closer than this arrived together."""
+
+LONGEST_BURST_S = 0.1
+"""A run of lines that are each together with the next is cut at this length."""
+
+_QUIET_S = 0.25  # how long a step waits for values that are printed on a line of their own
 
 
 class LogReport(NamedTuple):
@@ -15,3 +34,103 @@ class LogReport(NamedTuple):
     annotate: bool  # whether text may be appended to the line
     pause: bool = False  # the line shows evaluation or a checkpoint, and training may go on from here
     resumed: bool = False  # the steps of `advance` all ran after the last line with `pause`
+
+
+def resumes(window: Window, report: LogReport, reached: float, time: float) -> bool:
+    """Say whether a window opened at a pause holds all of a report's steps. The step before them ended at `reached`.
+
+    A pause that arrives together with the report says nothing: both may have been printed after the work.
+    """
+    return report.resumed and reached < window.start < time - TOGETHER_S
+
+
+class LoggedSteps:
+    """Turns the reports of a log into steps.
+
+    Args:
+        on_settled: Called in place of `StepTracker.publish_steps`, since the job may report the same steps itself.
+    """
+
+    def __init__(self, tracker: StepTracker, on_settled: Callable[[StepWindow, Measurement], object]) -> None:
+        self._tracker = tracker
+        self._on_settled = on_settled
+        self._spans = TokenBucket(tracker.step_spans_per_second, most=tracker.step_spans_per_second)
+        self._lock = threading.Lock()
+        self._window = self._open(tracker.meter.devices.began, last=0, is_warmup=True)
+        self._after_pause: StepWindow | None = None  # takes over if the next report shows that its steps began there
+        self._values: dict[str, float] = {}  # all that have been logged for the latest step
+        self._seen_at = self._burst_began = -math.inf
+        tracker.meter.boundaries.gpu_may_lag = True  # there is no telling what the job is written in
+        tracker.meter.on_pass.append(self._close_if_quiet)
+
+    def see(self, report: LogReport, time: float) -> None:
+        """Take the report of a line that arrived at a time."""
+        with self._lock:
+            if report.step is None:
+                if report.metrics:
+                    self._tracker.publish_values(
+                        report.metrics, self._window.last if self._seen_at > -math.inf else None, time
+                    )
+            elif report.advance != 0:
+                self._advance(report.step, report, max(time, self._seen_at))
+            elif report.step == self._window.last:
+                self._repeat(report, time)
+            if report.pause:
+                self._after_pause = self._open(time, self._window.last)
+
+    def _close_if_quiet(self, now: float, flushing: bool) -> None:
+        with self._lock:
+            if flushing or now - self._seen_at >= _QUIET_S:
+                self._close()
+
+    def _advance(self, step: int, report: LogReport, time: float) -> None:
+        count, values = report.advance, dict(report.metrics)
+        after_pause, self._after_pause = self._after_pause, None
+        is_first = self._seen_at == -math.inf
+        if time - self._seen_at > TOGETHER_S or time - self._burst_began > LONGEST_BURST_S:
+            if count is None or self._spans.take(1, time - self._burst_began) or self._window.is_warmup:
+                self._close()
+                if after_pause and resumes(after_pause, report, self._seen_at, time):
+                    self._window = after_pause
+            self._burst_began = time
+        if count is None and not is_first:
+            self._close()
+        window, self._seen_at, self._values = self._window, time, values
+        if window.is_warmup and (is_first or count):
+            # The first line's step is inside it too.
+            window.step_count += count + (not window.step_count) if count else 0
+        elif count and window.start < self._burst_began:
+            window.step_count += count
+        else:  # nothing says when these steps began
+            window = self._window = self._open(time, step)
+        window.last, window.reached, window.values = step, time, values
+        if not window.step_count:
+            self._tracker.publish_values(values, step, time)
+
+    def _repeat(self, report: LogReport, time: float) -> None:
+        """A redrawn bar corrects its values. Another rank's line only adds to them."""
+        news = {
+            name: value
+            for name, value in report.metrics.items()
+            if name not in self._values or (not report.annotate and value != self._values[name])
+        }
+        if len(self._values.keys() | news) <= MOST_VALUES:
+            self._values = self._values | news
+            if self._window.step_count:
+                self._window.values = self._values
+            else:
+                self._tracker.publish_values(news, report.step, time)
+
+    def _close(self) -> None:
+        window = self._window
+        if window.step_count:
+            self._tracker.time_steps(window, window.step_count, window.reached - window.start)
+            self._tracker.close_steps(window)
+        # A first line alone only opens a window.
+        if window.step_count or (window.is_warmup and self._seen_at > -math.inf):
+            self._window = self._open(window.reached, window.last)
+
+    def _open(self, start: float, last: int, *, is_warmup: bool = False) -> StepWindow:
+        window = self._tracker.open_steps(StepSource.LOG, start, last, is_warmup=is_warmup)
+        window.on_settled = self._on_settled
+        return window

@@ -14,27 +14,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import _semconv as names
-from .._job.lineage import OWNER_VARIABLE, Lineage
 from .._job.notices import Notices
+from .._job.process import OWNER_VARIABLE
+from .._job.process import JobProcess as Lineage
 from .._log import Contained
 from .._messages import printable, say
-from .._meter.reports import Books, RunTotals
-from .._meter.roster import Scope
+from .._meter.accounts import RunAccount, RunTotals
+from .._meter.devices import Scope
 from .._meter.window import Measurement
 from .._outputs.summary import summary_line
 from .._records.destination import Stream, write_fully
-from .._runtime.last_exports import last_exports
+from .._runtime.exit import last_exports
 from .._runtime.runtime import Runtime
 from .._runtime.settings import Settings
-from .._steps.group import Steps
+from .._steps.tracker import StepWindow
 from .._upload import exporters
 from . import child, flags
 from .signals import Signals, die_of_ctrl_c
 from .telemetry import Telemetry
 
 if TYPE_CHECKING:
-    from .._outputs.usematcha import UsematchaSeries
-    from .logs import LogParser
+    from .._outputs.usematcha import UsematchaOutput
+    from .logs.parser import LogParser
     from .passage import Passage
     from .suffix import StepLines
 
@@ -71,7 +72,7 @@ class _Session:
         self.was_interrupted = False
         self._command = command
         self._totals: RunTotals | None = None
-        self._series: UsematchaSeries | None = None
+        self._series: UsematchaOutput | None = None
         self._listeners: list[StepLines] = []
         self._has_steps: Callable[[], bool] = lambda: False
         self._expects_steps = False
@@ -80,12 +81,12 @@ class _Session:
         self._telemetry = _telemetry(arguments, settings, lineage, readers)
         self._signals = Signals(command)
         self._runtime = Runtime(settings, lineage, command, stream=Stream(2) if arguments.json and sys.stderr else None)
-        if (output := self._runtime.lineage.output) and settings.output not in (output, output.rstrip(os.sep)):
+        if (output := self._runtime.run.process.output) and settings.output not in (output, output.rstrip(os.sep)):
             say(f"the job runs on several hosts, so this one's records go to {output}")
-        meter, scope = self._runtime.recorder.meter, Scope()
-        self._own = Books(meter.roster.began, settings.tariff, scope)
-        meter.roster.scopes.append(scope)
-        meter.open_books(self._own)
+        meter, scope = self._runtime.run.meter, Scope()
+        self._own = RunAccount(meter.devices.began, settings.tariff, scope)
+        meter.devices.scopes.append(scope)
+        meter.open_account(self._own)
         if readers or arguments.otlp:
             self._add_usematcha_series(counts_steps=parser is not None)
         self._passage = parser and self._listen(parser, settings)
@@ -101,7 +102,7 @@ class _Session:
         except child.StartError as error:
             say(str(error))
             self._passage = None
-            self._runtime.finish(error.status)
+            self._runtime.run.finish(error.status)
             return error.status
         if passage:
             passage.start()
@@ -111,7 +112,7 @@ class _Session:
         if passage:
             passage.child_has_exited()
             passage.wait(_LAST_LINES_WAIT_S)
-        if totals := self._runtime.finish(status):
+        if totals := self._runtime.run.finish(status):
             self._totals = _widened(totals, self._own.totals or totals)
             is_long = totals.measurement.end - totals.measurement.start >= _SHORTEST_TRAINING_S
             self._expects_steps = bool(passage) and is_long and (status == 0 or self.was_interrupted)
@@ -146,37 +147,37 @@ class _Session:
                 say("no steps were found, so there is only a total; print lines like `step 20`, or see --step-pattern")
 
     def _add_usematcha_series(self, *, counts_steps: bool) -> None:
-        from .._outputs.usematcha import UsematchaSeries
+        from .._outputs.usematcha import UsematchaOutput
 
-        runtime, provider = self._runtime, self._telemetry.meter_provider
-        series = self._series = UsematchaSeries(provider, runtime.recorder, runtime.lineage, counts_steps=counts_steps)
-        roster = runtime.recorder.meter.roster
+        run, provider = self._runtime.run, self._telemetry.meter_provider
+        series = self._series = UsematchaOutput(
+            provider, run.process, run.meter, run.pipeline, counts_steps=counts_steps
+        )
+        devices = run.meter.devices
         self._telemetry.late_attributes = lambda: (
-            {names.ENERGY_SOURCE: source, names.BACKEND: roster.backend or ""}
+            {names.ENERGY_SOURCE: source, names.BACKEND: devices.backend or ""}
             if (source := series.energy_source())
             else {}
         )
-        runtime.recorder.meter.feeders.append(lambda now, flushing: series.add_new_values())
+        run.pipeline.outputs.append(series)
 
     def _listen(self, parser: LogParser, settings: Settings) -> Passage:
-        from .._steps.logged import LoggedSteps
+        from .._steps.log_lines import LoggedSteps
         from .passage import Passage
         from .suffix import StepLines, Suffixes
 
-        recorder, notices = self._runtime.recorder, Notices(self._runtime.lineage, "steps")
+        tracker, notices = self._runtime.run.tracker, Notices(self._runtime.run.process, "steps")
 
-        def record(steps: Steps, measurement: Measurement) -> None:
+        def record(steps: StepWindow, measurement: Measurement) -> None:
             if notices.has_one():  # an instrumented process of the job records its steps, and knows them better
-                recorder.record_values(steps.values, steps.last, measurement.end)
+                tracker.publish_values(steps.values, steps.last, measurement.end)
             else:
-                recorder.record_steps(steps, measurement)
+                tracker.publish_steps(steps, measurement)
             if self._series:
-                self._series.add_steps(steps.tally, measurement)
-                self._series.add_new_values()
+                self._series.add_steps(steps.steps(), measurement)
 
-        steps = LoggedSteps(recorder.meter, settings.max_spans_per_second, record, recorder.record_values)
-        recorder.meter.feeders.append(steps.feed)
-        suffixes = Suffixes(recorder.meter)
+        steps = LoggedSteps(tracker, record)
+        suffixes = Suffixes(tracker.meter)
         self._has_steps = lambda: suffixes.has_seen_a_step or notices.has_one()
         if self._series:
             suffixes.on_estimate = self._series.add_estimate

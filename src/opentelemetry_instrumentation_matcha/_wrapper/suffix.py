@@ -6,18 +6,19 @@ import math
 from collections.abc import Callable, Sequence
 
 from .._meter.meter import Meter
-from .._meter.period import StepTally
-from .._meter.progress import StepSource
 from .._meter.window import Measurement, Window
-from .._steps.logged import LONGEST_BURST_S, TOGETHER_S, resumes
-from .logs import LogParser, LogStream, Report
+from .._outputs.pipeline import Steps
+from .._semconv import StepSource
+from .._steps.log_lines import LONGEST_BURST_S, TOGETHER_S, resumes
+from .._steps.log_lines import LogReport as Report
+from .logs.parser import LogParser, LogStream
 
 
 class Suffixes:
     """A suffix covers the steps since the one before, which can be many: a progress bar's steps get none."""
 
     def __init__(self, meter: Meter) -> None:
-        self.on_estimate: Callable[[StepTally, Measurement], None] = lambda steps, estimate: None
+        self.on_estimate: Callable[[Steps, Measurement], None] = lambda steps, estimate: None
         self._meter = meter
         self._step = 0
         self._window = Window(-math.inf)
@@ -40,7 +41,7 @@ class Suffixes:
     def current(self) -> bytes:
         if self._count and self._reached - self._window.start > TOGETHER_S:
             estimate = self._meter.estimate(self._window, self._reached)
-            self.on_estimate(StepTally(self._step, self._count, StepSource.LOG), estimate)
+            self.on_estimate(Steps(self._step, self._count, StepSource.LOG), estimate)
             self._restart(_suffix(estimate, self._count))
         return self._latest
 

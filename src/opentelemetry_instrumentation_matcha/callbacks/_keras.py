@@ -1,12 +1,14 @@
+"""The callback for Keras."""
+
 from __future__ import annotations
 
 from ._energy import EnergyCallback, needs_extra
 
 with needs_extra("keras"):
-    from .._steps.frameworks.keras import KerasTracker
+    from .._steps.frameworks.keras import KerasLoopCallback
 
 
-class KerasEnergyCallback(EnergyCallback, KerasTracker):
+class KerasEnergyCallback(EnergyCallback, KerasLoopCallback):
     """Adds energy to each epoch's logs, and so to the history and TensorBoard. It is used as `StepEnergyCallback` is.
 
     Example::

@@ -1,11 +1,13 @@
+"""The callback for Lightning."""
+
 from __future__ import annotations
 
 import contextlib
 import importlib
 from typing import Any
 
-from .._steps.frameworks.lightning import FitTracker
-from .._steps.frameworks.tracker import guarded
+from .._steps.frameworks.base import guarded
+from .._steps.frameworks.lightning import LightningLoopCallback
 from ._energy import EnergyCallback, needs_extra
 
 
@@ -19,7 +21,7 @@ def _callback_of_each_package() -> type:
     return type("Callback", tuple(bases), {})
 
 
-class LightningEnergyCallback(EnergyCallback, FitTracker, _callback_of_each_package()):  # type: ignore[misc]
+class LightningEnergyCallback(EnergyCallback, LightningLoopCallback, _callback_of_each_package()):  # type: ignore[misc]
     """Logs energy to the Trainer's loggers every ``log_every_n_steps``. It is used as `StepEnergyCallback` is.
 
     Example::

@@ -5,12 +5,12 @@ from __future__ import annotations
 from ._energy import EnergyCallback, needs_extra
 
 with needs_extra("transformers"):
-    from .._steps.frameworks.hugging_face import TrainerTracker
+    from .._steps.frameworks.hugging_face import TrainerLoopCallback
 
 __all__ = ["StepEnergyCallback"]
 
 
-class StepEnergyCallback(EnergyCallback, TrainerTracker):
+class StepEnergyCallback(EnergyCallback, TrainerLoopCallback):
     """Adds ``matcha/energy_j``, ``energy_step_j``, ``power_avg_w`` and ``power_peak_w`` to the Trainer's logs.
 
     The first rank on each host measures all of the job's GPUs there. A failure warns once, and training goes on.

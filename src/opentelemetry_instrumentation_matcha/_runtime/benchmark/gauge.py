@@ -7,20 +7,21 @@ import dataclasses
 import os
 from collections.abc import Iterator
 
-from ..._devices import Identity, Status, choose_backends
-from ..._job.lineage import Lineage, Role, random_id
-from ..._meter.boundaries import Boundaries
+from ..._devices.backends import choose_backends
+from ..._devices.base import Identity, Status
+from ..._job.process import JobProcess as Lineage
+from ..._job.process import Role, random_id
 from ..._meter.clock import SystemClock
+from ..._meter.devices import JobDevices as Roster
+from ..._meter.devices import Scope
+from ..._meter.gpu_clock import Boundaries
 from ..._meter.meter import Meter
-from ..._meter.roster import Roster, Scope
 from ..._meter.sensor import Sensor
 from ..._meter.window import Measurement, Window
-from .. import holds as _holds
-from ..runtime import Runtime
+from ..runtime import Runtime, shared_runtime
 from ..settings import read_settings
 
 _READ_INTERVAL_S = 0.25
-_DRIVER_WAIT_S = 3.0
 _SETTLING_WAIT_S = 1.0
 
 
@@ -44,15 +45,8 @@ class Gauge:
 
     @property
     def sensors(self) -> tuple[Sensor, ...]:
-        selection = self._meter.roster.selection
+        selection = self._meter.devices.selection
         return selection.of(self._scope) if selection and not self._meter.closed else ()
-
-    def find_gpus(self) -> None:
-        roster, deadline = self._meter.roster, self.clock.now() + _DRIVER_WAIT_S
-        self._meter.start()
-        roster.hurry()
-        while self.clock.now() < deadline and not (roster.selection and self._scope in roster.selection.scopes):
-            self.clock.sleep(0.002)
 
     def begin(self, start: float) -> Stretch:
         stretch = Stretch(start)
@@ -71,7 +65,7 @@ class Gauge:
         return stretch.measurement or self._meter.estimate(stretch, stretch.end)
 
     def ask_for_status(self) -> None:
-        self._meter.roster.torch.look_at_thread(self.clock.now())  # a rank's GPU is its thread's current one
+        self._meter.devices.torch.look_at_thread(self.clock.now())  # a rank's GPU is its thread's current one
         for sensor in self.sensors:
             sensor.sampler.refresh_status()
 
@@ -81,30 +75,20 @@ class Gauge:
 
 @contextlib.contextmanager
 def open_gauge(gpus: tuple[int | str, ...] | None) -> Iterator[Gauge]:
-    runtime, scope = _holds.current(), Scope(gpus, read_interval_s=_READ_INTERVAL_S)
+    runtime, scope = shared_runtime.current(), Scope(gpus, read_interval_s=_READ_INTERVAL_S)
     with _borrowed_meter(runtime) if runtime else _own_meter(gpus) as meter:
-        meter.roster.scopes.append(scope)
         try:
-            gauge = Gauge(meter, scope)
-            gauge.find_gpus()
-            yield gauge
+            meter.add_scope(scope)
+            yield Gauge(meter, scope)
         finally:
-            meter.roster.scopes.remove(scope)
+            meter.remove_scope(scope)
 
 
 @contextlib.contextmanager
 def _borrowed_meter(runtime: Runtime) -> Iterator[Meter]:
     """A second reader would cost some counters energy. The run's steps are paused, since these calls are not steps."""
-    loops, progress = runtime.loops, runtime.recorder.progress
-    progress.is_paused = True
-    loops.updates.mute()  # which, like unmuting, tells a kernel capture of the pause
-    try:
-        yield runtime.recorder.meter
-    finally:
-        loops.updates.unmute()
-        progress.is_paused = False
-        for loop in loops.running.copy():
-            loop.restart()
+    with runtime.run.tracker.paused():
+        yield runtime.run.meter
 
 
 @contextlib.contextmanager
@@ -115,7 +99,7 @@ def _own_meter(gpus: tuple[int | str, ...] | None) -> Iterator[Meter]:
     backends = choose_backends(settings.backend, [gpu for gpu in settings.gpus or () if isinstance(gpu, int)])
     process = Lineage(random_id(), Role.OWNER, os.getpid())
     roster = Roster(process, lambda: backends, clock, gpus=settings.gpus, read_interval_s=settings.read_interval_s)
-    meter = Meter(roster, clock, Boundaries(clock), settings.tariff, has_room=lambda: True)
+    meter = Meter(roster, clock, Boundaries(clock), settings.tariff)
     try:
         yield meter
     finally:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from ..._devices import Identity
+from ..._devices.base import Identity
 from .gauge import Gauge, Stretch
 
 _LEAD_IN_S = 1.0  # power and utilisation can be averages over this long

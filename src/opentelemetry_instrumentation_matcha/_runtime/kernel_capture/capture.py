@@ -6,17 +6,17 @@ import atexit
 import contextlib
 import functools
 import math
-import os
 import threading
-import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 from ..._log import Contained, report_bug, warn_once
 from ..._meter.clock import Task
-from ..._meter.period import Period
-from ..._meter.progress import StepSource
-from ..._steps.updates import Entry
-from ..settings import Settings
+from ..._outputs import pipeline
+from ..._outputs.pipeline import MeasuredSpan
+from ..._patches import Patches
+from ..._semconv import StepSource
+from ..._steps.optimizer import Update
+from ..run import Run
 from .output import Output
 from .process import call_on_main_thread, is_child_of_profiled
 from .profiler import Profiler
@@ -41,17 +41,16 @@ _CUTS = {
 }
 
 
-class KernelCapture:
-    """The progress's listener, and an observer of the recorder. It raises nothing."""
+class KernelCapture(pipeline.Output):
+    """Profiles the steps that the KERNELS setting names. It raises nothing."""
 
-    def __init__(self, settings: Settings, output: Output) -> None:
-        assert settings.kernels
-        recorder = output.recorder
-        self._settings = settings
-        self._output = output
-        self._meter, self._clock, self._progress = recorder.meter, recorder.meter.clock, recorder.progress
-        self._schedule = Schedule(settings.kernels)
-        self._rounds = LiveRounds(self._meter, recorder.progress)
+    def __init__(self, run: Run) -> None:
+        assert run.settings.kernels
+        self._run = run
+        self._output = Output(run)
+        self._meter, self._clock, self._tracker = run.meter, run.meter.clock, run.tracker
+        self._schedule = Schedule(run.settings.kernels)
+        self._rounds = LiveRounds(run.tracker)
         self._rounds_lock = threading.RLock()  # optimizers can be updated from autograd's threads
         self._profiler = Profiler(self._clock, functools.partial(self._cut_from_anywhere, "profiler"))
         self._open: Recording | None = None
@@ -61,18 +60,16 @@ class KernelCapture:
         self._last_round: int | None = None
         self._ending_since = math.inf
         self._is_off = self._is_acting = self._closed = False
-        recorder.progress.listener = self
-        recorder.observers.append(self)
-        self._meter.feeders.append(self._follow)
-        if hasattr(os, "register_at_fork"):  # such a hook cannot be removed, so it must not keep us alive
-            cut = weakref.WeakMethod(self._cut)
-            os.register_at_fork(before=lambda: (cut() or (lambda _: None))("fork"))
+        run.tracker.on_step_end, run.optimizer_steps.on_update = self.step_ended, self.optimizer_noted
+        self._meter.on_pass.append(self._follow)
+        self._fork_hook = Patches()
+        self._fork_hook.before_fork(functools.partial(self._cut, "fork"))
 
     def step_ended(self, time: float, number: int, count: int = 1) -> None:
         self._act(lambda: self._advance(time, number, count, goes_on=False))
 
-    def optimizer_noted(self, entry: Entry) -> None:
-        if self._progress.is_paused:  # as a benchmark begins, and as it ends
+    def optimizer_noted(self, entry: Update) -> None:
+        if self._tracker.is_paused:  # as a benchmark begins, and as it ends
             self._schedule.note_benchmark(self._clock.now())
             self._cut_from_anywhere("benchmark")
         number = None
@@ -82,7 +79,8 @@ class KernelCapture:
             goes_on, self._last_round = number == self._last_round, number
             self._act(lambda: self._advance(entry[0], number, 1, goes_on=goes_on))
 
-    def add_period(self, period: Period) -> None:
+    def add_span(self, span: MeasuredSpan) -> None:
+        period = span
         with Contained("following steps for KERNELS"):
             if period.steps and period.steps.source is StepSource.LOG:
                 warn_once("kernels", "KERNELS works inside the job; put opentelemetry-instrument before its command")
@@ -91,17 +89,16 @@ class KernelCapture:
             for recording in self._unreported.copy():
                 recording.add_period(period)
 
-    def add_values(self, values: Mapping[str, float], step: int | None, time_ns: int) -> None:
-        pass
-
     def stop(self) -> None:
         """Before the last steps are settled. A profiler that is on when the interpreter ends crashes it."""
         self._is_off, self._ending_since = True, min(self._ending_since, self._clock.now())
         self._cut_from_anywhere("exit")
 
-    def close(self) -> None:
+    def finish(self, run: pipeline.MeasuredRun | None) -> None:
         """After the last steps are settled: report what there is time for."""
         self._closed = True
+        if not self._open:  # else it still has to be stopped before a fork
+            self._fork_hook.undo()
         deadline = min(self._clock.now() + _EXIT_WAIT_S, self._ending_since + _EXIT_BUDGET_S)
         if not self._open:
             self._profiler.close()
@@ -129,7 +126,7 @@ class KernelCapture:
 
     def _act(self, action: Callable[[], None]) -> None:
         try:
-            if not (self._is_off or self._is_acting or self._meter.closed or self._progress.is_paused):
+            if not (self._is_off or self._is_acting or self._meter.closed or self._tracker.is_paused):
                 action()
         except Exception as error:  # noqa: BLE001
             report_bug("profiling kernels", error)
@@ -168,13 +165,13 @@ class KernelCapture:
         elif self._profiler.is_taken:
             problem = "the job's own profiler is on, so KERNELS stands aside"
         else:
-            self._profiler.use_devices(self._meter.roster.torch.context_ordinals())
+            self._profiler.use_devices(self._meter.devices.torch.context_ordinals())
             return not self._profiler.must_wait
         warn_once("kernels", problem)
         return False
 
     def _is_wanted(self) -> bool:
-        return self._settings.emits_step_spans(self._meter.roster.rank) and not is_child_of_profiled()
+        return self._run.makes_step_spans() and not is_child_of_profiled()
 
     def _prepare(self, wanted: Wanted) -> None:
         self._schedule.take(wanted)
@@ -226,7 +223,7 @@ class KernelCapture:
 
     def _follow(self, now: float = 0.0, flushing: bool = False) -> None:
         for recording in self._unreported.copy():
-            measured = selection.measured if (selection := self._meter.roster.selection) else ()
+            measured = selection.measured if (selection := self._meter.devices.selection) else ()
             recording.follow(sensor for sensor in measured if sensor.identity.is_accelerator)
 
     def _work(self) -> float | None:
@@ -234,7 +231,7 @@ class KernelCapture:
         if (recording := self._open) and now > recording.overdue_at:  # it would fill memory through a long evaluation
             call_on_main_thread(functools.partial(self._cut, "pause"))
         # Reading a trace takes the GIL, which would slow a benchmark's calls.
-        for recording in self._unreported.copy() if closed or not self._progress.is_paused else ():
+        for recording in self._unreported.copy() if closed or not self._tracker.is_paused else ():
             if recording.stopped_at < math.inf and (
                 closed or recording.is_settled or now > recording.stopped_at + _SETTLING_WAIT_S
             ):

@@ -7,9 +7,9 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
-from ..._devices import Identity
-from ..._meter.period import Period
+from ..._devices.base import Identity
 from ..._meter.sensor import Sensor
+from ..._outputs.pipeline import MeasuredSpan
 from .schedule import Wanted
 
 ROUNDING_S = 1e-5
@@ -28,7 +28,7 @@ class StepEnd(NamedTuple):
 class Profiled(NamedTuple):
     """The profiled steps of one span. That is all of them, unless they are so short that several share it."""
 
-    period: Period
+    period: MeasuredSpan
     start: float  # of their launches, by the host's clock
     end: float
     seconds: float  # that their energy is of
@@ -56,7 +56,7 @@ class Recording:
         self._lag_s = lag_s
         self._lags_s: dict[float, float] = {}
         self._powered_until: dict[Identity, float] = {}
-        self._periods: list[tuple[Period, float, float]] = []  # each with its start and end on the host
+        self._periods: list[tuple[MeasuredSpan, float, float]] = []  # each with its start and end on the host
 
     @property
     def is_met(self) -> bool:
@@ -70,7 +70,7 @@ class Recording:
         has_steps = not self.ends or any(period.measurement.end > last for period, _, _ in self._periods)
         return has_steps and all(time >= self.busy_until for time in self._powered_until.copy().values())
 
-    def add_period(self, period: Period) -> None:
+    def add_period(self, period: MeasuredSpan) -> None:
         start, end = period.measurement.start, period.measurement.end
         if period.steps and self.ends and end > self._reached(self.ends[0].time) and start <= self._reached(self.until):
             self._periods.append((period, self._asked_at(start), self._asked_at(end)))
@@ -82,10 +82,10 @@ class Recording:
         for time in (*(end.time for end in self.ends.copy()), self.until):
             self._lags_s[time] = max(self._lags_s.get(time, 0.0), self._lag_s(time))
         for sensor in sensors:
-            gpu, timeline, until = sensor.identity, sensor.timeline, self.busy_until
+            gpu, timeline, until = sensor.identity, sensor, self.busy_until
             time = self._powered_until.setdefault(gpu, self.ends[0].time)
             while time < until and (end := min(time + _POWER_INTERVAL_S, until)) <= timeline.settled_until:
-                if (tally := timeline.tally(time, end)).known_s > (end - time) / 2:
+                if (tally := timeline.energy(time, end)).known_s > (end - time) / 2:
                     self.power.setdefault(gpu, []).append((time, tally.joules / tally.known_s))
                 time = self._powered_until[gpu] = end
 
@@ -100,7 +100,7 @@ class Recording:
             ]
             if began - ROUNDING_S <= measurement.start and measurement.end <= ended + ROUNDING_S:
                 yield self._whole(period, host_start, host_end)
-            elif inside and period.steps and period.steps.held > 1:
+            elif inside and period.steps and period.steps.count > 1:
                 start, last = max(first.time, self._on_host(measurement.start, host_start)), inside[-1]
                 seconds = self._reached(last.time) - max(began, measurement.start)
                 joules = measurement.avg_power_w and measurement.avg_power_w * seconds
@@ -114,12 +114,12 @@ class Recording:
                 return self._whole(period, host_start, host_end)
         return None
 
-    def _whole(self, period: Period, host_start: float, host_end: float) -> Profiled:
+    def _whole(self, period: MeasuredSpan, host_start: float, host_end: float) -> Profiled:
         measurement, steps = period.measurement, period.steps
         assert steps
         start, end = self._on_host(measurement.start, host_start), self._on_host(measurement.end, host_end)
         seconds = measurement.end - measurement.start
-        return Profiled(period, start, end, seconds, steps.last, steps.held, measurement.energy_j)
+        return Profiled(period, start, end, seconds, steps.last, steps.count, measurement.energy_j)
 
     def _reached(self, host_time: float) -> float:
         """When the GPU got to a step's end, or the window's."""

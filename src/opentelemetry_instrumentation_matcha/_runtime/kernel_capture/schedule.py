@@ -8,7 +8,7 @@ from collections import deque
 from typing import NamedTuple
 
 from ..._log import warn_once
-from ..._meter.period import Period
+from ..._outputs.pipeline import MeasuredSpan
 from ..settings import KernelSteps
 
 MOST_WINDOWS = 8
@@ -85,14 +85,14 @@ class Schedule:
         """Nor must a benchmark that ran inside one."""
         self._disturbed_until = max(self._disturbed_until, time)
 
-    def note_steps(self, period: Period) -> None:
+    def note_steps(self, period: MeasuredSpan) -> None:
         """On the settling task."""
         steps, measurement, history = period.steps, period.measurement, self._history_j
-        if self._rise is None or not steps or steps.warmup or measurement.energy_j is None:
+        if self._rise is None or not steps or steps.is_warmup or measurement.energy_j is None:
             return
         if measurement.start < self._disturbed_until:
             return
-        joules = measurement.energy_j / steps.held
+        joules = measurement.energy_j / steps.count
         if len(history) >= _LEAST_HISTORY and measurement.end >= self._cool_at and self._is_jump(joules, self._rise):
             self._jumped, self._cool_at = True, measurement.end + COOL_DOWN_S
         history.append(joules)

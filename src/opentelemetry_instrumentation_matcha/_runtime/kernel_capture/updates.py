@@ -4,27 +4,24 @@ from __future__ import annotations
 
 from collections import deque
 
-from ..._meter.meter import Meter
-from ..._meter.progress import Progress
-from ..._steps.rounds import Rounds
-from ..._steps.updates import Entry, UpdateLog
+from ..._steps.optimizer import Rounds, Update
+from ..._steps.tracker import StepTracker
 
 _RECENT_STEPS = 16
 
 
 class LiveRounds:
-    def __init__(self, meter: Meter, progress: Progress) -> None:
-        self._log = UpdateLog(meter, progress)
-        self._rounds = Rounds(self._log, progress)
+    def __init__(self, tracker: StepTracker) -> None:
+        self._tracker = tracker
+        self._rounds = Rounds()
         self._number = self._updates = self._fewest = 0
         self._recent: deque[int] = deque(maxlen=_RECENT_STEPS)  # how many updates each had
 
-    def ended_by(self, entry: Entry) -> int | None:
+    def ended_by(self, entry: Update) -> int | None:
         """The step that an update seems to end, because a recent one had no more. A later one may yet join it."""
         time, _, context = entry
-        self._log.entries.append(entry)
-        self._log.count += 1
-        list(self._rounds.boundaries(time, flushing=False))
+        if time < self._tracker.step_spans_since:
+            self._rounds.add(entry)
         if context is None or not (latest := self._rounds.open) or latest.time != time:
             return None
         if latest.number != self._number:

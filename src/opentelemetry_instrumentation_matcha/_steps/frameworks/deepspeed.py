@@ -8,13 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from ..._meter.progress import StepSource
 from ..._patches import Patches
-from .tracker import Tracker, guarded
+from ..._semconv import CHECKPOINT_SPAN, StepSource
+from .base import LoopCallback, guarded
 
 
-class _EngineTracker(Tracker):
-    """Of several engines, as an actor and its critic, it follows the first to step after the last was built."""
+class _EngineCallback(LoopCallback):
+    """Follows one engine. Of several, as an actor and its critic, it is the first to step once all are built."""
 
     _source = StepSource.DEEPSPEED
     _followed: weakref.ref[Any] | None = None
@@ -51,11 +51,11 @@ class _EngineTracker(Tracker):
 
     @guarded
     def saving(self) -> None:
-        self._begin_aside(inside_step=self._is_mid_step)
+        self._begin_pause(inside_step=self._is_mid_step)
 
     @guarded
     def saved(self) -> None:
-        self._end_aside("checkpoint")
+        self._end_pause(CHECKPOINT_SPAN)
 
     @guarded
     def end_if_abandoned(self) -> None:
@@ -65,7 +65,8 @@ class _EngineTracker(Tracker):
 
 
 def watch(deepspeed: ModuleType, patches: Patches) -> None:
-    tracker = _EngineTracker()
+    """Patch DeepSpeed's engines so that our callback follows each training run."""
+    ours = _EngineCallback()
 
     def wrap(owner: type, name: str, around: Callable[..., object]) -> None:
         method = getattr(owner, name)
@@ -77,27 +78,27 @@ def watch(deepspeed: ModuleType, patches: Patches) -> None:
         patches.replace(owner, name, followed)
 
     def build(method: Any, engine: Any, /, *args: object, **kwargs: object) -> None:
-        tracker.building(engine)
-        weakref.finalize(engine, tracker.end_if_abandoned).atexit = False
+        ours.building(engine)
+        weakref.finalize(engine, ours.end_if_abandoned).atexit = False
         method(engine, *args, **kwargs)
 
     def backward(method: Any, engine: Any, /, *args: object, **kwargs: object) -> object:
-        tracker.went_backward(engine, args[0] if args else kwargs.get("loss"))
+        ours.went_backward(engine, args[0] if args else kwargs.get("loss"))
         return method(engine, *args, **kwargs)
 
     def step(method: Any, engine: Any, /, *args: object, **kwargs: object) -> object:
         before = getattr(engine, "global_steps", 0)
-        tracker.stepping(engine)
+        ours.stepping(engine)
         loss = method(engine, *args, **kwargs)  # only a pipeline returns one
-        tracker.stepped(engine, before, loss)
+        ours.stepped(engine, before, loss)
         return loss
 
     def save(method: Any, engine: Any, /, *args: object, **kwargs: object) -> object:
-        tracker.saving()
+        ours.saving()
         try:
             return method(engine, *args, **kwargs)
         finally:
-            tracker.saved()
+            ours.saved()
 
     for name, around in (("__init__", build), ("backward", backward), ("step", step), ("save_checkpoint", save)):
         wrap(deepspeed.DeepSpeedEngine, name, around)

@@ -10,15 +10,17 @@ from typing import Any
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
 from ..._log import Contained
-from ..._meter.progress import StepSource
-from ..._meter.values import TOKENS
 from ..._patches import Patches
-from .tracker import Tracker, calling_list, guarded, needs_tracker
+from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, StepSource
+from ..values import TOKENS
+from .base import LoopCallback, calling_list, guarded, needs_callback
 
 _joining = Contained("joining a Trainer")
 
 
-class TrainerTracker(Tracker, TrainerCallback):  # type: ignore[misc]
+class TrainerLoopCallback(LoopCallback, TrainerCallback):  # type: ignore[misc]
+    """Follows a Trainer's steps, evaluations and saves."""
+
     _source = StepSource.HUGGING_FACE
     _tokens_seen = 0
 
@@ -43,11 +45,11 @@ class TrainerTracker(Tracker, TrainerCallback):  # type: ignore[misc]
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         before, self._tokens_seen = self._tokens_seen, self._our_tokens(args, state)
         self._end_step(int(state.global_step), 1, {TOKENS: self._tokens_seen - before} if self._tokens_seen else {})
-        self._expect_aside(control)
+        self._expect_pause(control)
 
     @guarded
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._expect_aside(control)
+        self._expect_pause(control)
 
     @guarded
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
@@ -61,20 +63,20 @@ class TrainerTracker(Tracker, TrainerCallback):  # type: ignore[misc]
 
     @guarded
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._end_aside("eval")
+        self._end_pause(EVAL_SPAN)
 
     @guarded
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._end_aside("checkpoint")
+        self._end_pause(CHECKPOINT_SPAN)
 
     @guarded
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._end()
 
-    def _expect_aside(self, control: Any) -> None:
+    def _expect_pause(self, control: Any) -> None:
         """The Trainer tells of these only once they are over."""
         if getattr(control, "should_evaluate", False) or getattr(control, "should_save", False):
-            self._begin_aside()
+            self._begin_pause()
 
     def _our_tokens(self, args: Any, state: Any) -> int:
         """The Trainer counts those of all ranks, so each takes an equal share."""
@@ -83,22 +85,23 @@ class TrainerTracker(Tracker, TrainerCallback):  # type: ignore[misc]
 
 
 def watch(trainer_module: ModuleType, patches: Patches) -> None:
+    """Patch `Trainer.train` so that our callback follows each training run."""
     train = trainer_module.Trainer.train
 
     @functools.wraps(train)
     def followed_train(trainer: Any, *args: object, **kwargs: object) -> object:
-        tracker = TrainerTracker()
+        ours = TrainerLoopCallback()
         with _joining:
-            if needs_tracker(trainer.callback_handler.callbacks):
-                trainer.callback_handler.callbacks.append(tracker)
+            if needs_callback(trainer.callback_handler.callbacks):
+                trainer.callback_handler.callbacks.append(ours)
         try:
             return train(trainer, *args, **kwargs)
         finally:
             with _joining:
                 handler = trainer.callback_handler
                 for callback in handler.callbacks:
-                    if isinstance(callback, Tracker):  # the Trainer has no hook for an exception
+                    if isinstance(callback, LoopCallback):  # the Trainer has no hook for an exception
                         callback._end()
-                handler.callbacks = [callback for callback in handler.callbacks if callback is not tracker]
+                handler.callbacks = [callback for callback in handler.callbacks if callback is not ours]
 
     patches.replace(trainer_module.Trainer, "train", followed_train)

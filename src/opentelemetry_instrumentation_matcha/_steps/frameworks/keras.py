@@ -13,17 +13,16 @@ from keras.callbacks import Callback, CallbackList
 from keras.optimizers.schedules import LearningRateSchedule
 
 from ..._log import Contained
-from ..._meter.progress import StepSource
 from ..._patches import Patches
-from . import FrameworkWatch
-from .tracker import Tracker, calling_list, guarded, needs_tracker
+from ..._semconv import EVAL_SPAN, StepSource
+from .base import FrameworkHooks, LoopCallback, calling_list, guarded, needs_callback
 
 _joining = Contained("joining a Keras model")
 _in_order = threading.Lock()
 
 
-class KerasTracker(Tracker, Callback):  # type: ignore[misc]
-    """It counts batches, since reading the optimizer's own count would wait for the device."""
+class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
+    """Follows a `fit`. It counts batches, since reading the optimizer's own count would wait for the device."""
 
     _source = StepSource.KERAS
     _batches = _batches_in_epoch = 0
@@ -33,14 +32,14 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
     _marks: dict[int, float | None] | None = None  # by batch
 
     @property
-    def _live(self) -> tuple[str, ...]:
-        return (*super()._live, "_marks")
+    def _unpicklable(self) -> tuple[str, ...]:
+        return (*super()._unpicklable, "_marks")
 
     @property
     def async_safe(self) -> bool:
         """Or Keras would stop running ahead of the device. But a profiler must be started on the training thread."""
-        watch = FrameworkWatch.installed
-        return not (watch and watch.loops().output.progress.listener and backend() == "torch")
+        hooks = FrameworkHooks.installed
+        return not (hooks and hooks.tracker().on_step_end and backend() == "torch")
 
     @guarded
     def on_train_begin(self, logs: Any = None) -> None:
@@ -83,11 +82,11 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
 
     @guarded
     def on_test_begin(self, logs: Any = None) -> None:
-        self._begin_aside(inside_step=self._is_mid_step())
+        self._begin_pause(inside_step=self._is_mid_step())
 
     @guarded
     def on_test_end(self, logs: Any = None) -> None:
-        self._end_aside("eval", inside_step=self._is_mid_step())
+        self._end_pause(EVAL_SPAN, inside_step=self._is_mid_step())
 
     @guarded
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
@@ -124,6 +123,7 @@ class KerasTracker(Tracker, Callback):  # type: ignore[misc]
 
 
 def watch(keras: ModuleType, patches: Patches) -> None:
+    """Patch `Model.fit` so that our callback follows each training run."""
     if int(keras.__version__.partition(".")[0]) < 3:
         return
     fit = keras.Model.fit
@@ -136,15 +136,15 @@ def watch(keras: ModuleType, patches: Patches) -> None:
             call = signature.bind_partial(*args, **kwargs)
             if not isinstance(given := call.arguments.get("callbacks"), CallbackList):
                 callbacks = keras.tree.flatten(given) if given else []
-                if needs_tracker(callbacks):
-                    call.arguments["callbacks"] = callbacks = [*callbacks, KerasTracker()]
+                if needs_callback(callbacks):
+                    call.arguments["callbacks"] = callbacks = [*callbacks, KerasLoopCallback()]
                     args, kwargs = call.args, call.kwargs
         try:
             return fit(*args, **kwargs)
         finally:
             with _joining:
                 for callback in callbacks:
-                    if isinstance(callback, Tracker):  # Keras has no hook for an exception
+                    if isinstance(callback, LoopCallback):  # Keras has no hook for an exception
                         callback._end()
 
     patches.replace(keras.Model, "fit", followed_fit)

@@ -9,15 +9,15 @@ from types import ModuleType
 from typing import Any
 
 from ..._log import Contained
-from ..._meter.progress import StepSource
 from ..._patches import Patches
-from .tracker import Tracker, guarded, needs_tracker
+from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, StepSource
+from .base import LoopCallback, guarded, needs_callback
 
 _joining = Contained("joining a Trainer")
 
 
-class FitTracker(Tracker):
-    """To be mixed with a package's Callback."""
+class LightningLoopCallback(LoopCallback):
+    """Follows a Trainer's `fit`. It has to be mixed with the Callback class of one of Lightning's packages."""
 
     _source = StepSource.LIGHTNING
     _global_step = 0
@@ -25,15 +25,15 @@ class FitTracker(Tracker):
     _is_mid_step = _is_evaluating = False
 
     @property
-    def _live(self) -> tuple[str, ...]:
-        return (*super()._live, "log", "log_dict")  # Lightning binds the last two to its module
+    def _unpicklable(self) -> tuple[str, ...]:
+        return (*super()._unpicklable, "log", "log_dict")  # Lightning binds the last two to its module
 
     @guarded
     def on_train_start(self, trainer: Any, module: Any) -> None:
         self._begin(trainer.global_step, is_first_on_host=trainer.local_rank == 0)
         self._global_step, self._is_mid_step = trainer.global_step, False
         if self._loop:
-            self._tap(trainer)
+            self._patch_saving_and_logging(trainer)
 
     @guarded
     def on_train_epoch_start(self, trainer: Any, module: Any) -> None:
@@ -64,12 +64,12 @@ class FitTracker(Tracker):
     @guarded
     def on_validation_start(self, trainer: Any, module: Any) -> None:
         self._is_evaluating = True
-        self._begin_aside(inside_step=self._is_mid_step)
+        self._begin_pause(inside_step=self._is_mid_step)
 
     @guarded
     def on_validation_end(self, trainer: Any, module: Any) -> None:
         self._is_evaluating = False
-        self._end_aside("eval", inside_step=self._is_mid_step)
+        self._end_pause(EVAL_SPAN, inside_step=self._is_mid_step)
 
     @guarded
     def on_exception(self, trainer: Any, module: Any, exception: BaseException) -> None:
@@ -79,7 +79,7 @@ class FitTracker(Tracker):
     def on_fit_end(self, trainer: Any, module: Any) -> None:
         self._end()  # not in on_train_end, after which a last checkpoint is saved
 
-    def _tap(self, trainer: Any) -> None:
+    def _patch_saving_and_logging(self, trainer: Any) -> None:
         """No hook surrounds a save, or gives the logged values once they are off the GPU.
 
         The patches go on the classes, so that the instances can still be pickled.
@@ -111,11 +111,11 @@ class FitTracker(Tracker):
 
     @guarded
     def _saving(self) -> None:
-        self._begin_aside(inside_step=self._is_mid_step)
+        self._begin_pause(inside_step=self._is_mid_step)
 
     @guarded
     def _saved(self) -> None:
-        self._end_aside("checkpoint", inside_step=self._is_mid_step)
+        self._end_pause(CHECKPOINT_SPAN, inside_step=self._is_mid_step)
 
     @guarded
     def _logged(self, metrics: Mapping[str, object], trainer: Any) -> None:
@@ -125,30 +125,31 @@ class FitTracker(Tracker):
 
 
 @functools.cache
-def _tracker_class(package: str) -> type[FitTracker]:
+def _callback_class(package: str) -> type[LightningLoopCallback]:
     """Each package accepts only its own Callback, and we import none that the job has not."""
-    reduce = {"__reduce__": lambda self: (_new_tracker, (package,))}
-    return type("MatchaTracker", (FitTracker, importlib.import_module(package).Callback), reduce)
+    reduce = {"__reduce__": lambda self: (_new_callback, (package,))}
+    return type("MatchaCallback", (LightningLoopCallback, importlib.import_module(package).Callback), reduce)
 
 
-def _new_tracker(package: str) -> FitTracker:
-    return _tracker_class(package)()
+def _new_callback(package: str) -> LightningLoopCallback:
+    return _callback_class(package)()
 
 
 def watch(package: ModuleType, patches: Patches) -> None:
+    """Patch `Trainer.fit` so that our callback follows each training run."""
     fit = package.Trainer.fit
 
     @functools.wraps(fit)
     def followed_fit(trainer: Any, *args: object, **kwargs: object) -> object:
-        tracker = None
+        ours = None
         with _joining:
-            if needs_tracker(trainer.callbacks):
-                tracker = _new_tracker(package.__name__)
-                trainer.callbacks = [tracker, *trainer.callbacks]
+            if needs_callback(trainer.callbacks):
+                ours = _new_callback(package.__name__)
+                trainer.callbacks = [ours, *trainer.callbacks]
         try:
             return fit(trainer, *args, **kwargs)
         finally:
             with _joining:
-                trainer.callbacks = [callback for callback in trainer.callbacks if callback is not tracker]
+                trainer.callbacks = [callback for callback in trainer.callbacks if callback is not ours]
 
     patches.replace(package.Trainer, "fit", followed_fit)

@@ -1,4 +1,8 @@
-"""Every use of the SDK's private names. Each is checked before use, so a release that moves one breaks no job."""
+"""Every use of OpenTelemetry's private names.
+
+Each is checked before use, so a release that moves one breaks no job: we do less, or do it more slowly. Since that
+is silent, tests/test_sdk_internals.py has a test for each function here, which fails when its names move.
+"""
 
 from __future__ import annotations
 
@@ -10,24 +14,26 @@ from collections.abc import Iterable, Mapping
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from opentelemetry import metrics, trace
 from opentelemetry.attributes import BoundedAttributes
 from opentelemetry.sdk.trace import ReadableSpan
 from opentelemetry.trace import Span
 
-from .attributes import Attributes
+from ._semconv import Attributes
 
 
 def processor_of(span: object) -> Any:
-    """What a span will tell when it ends, or None."""
+    """Return what a span will tell when it ends, or None."""
     return getattr(span, "_span_processor", None)
 
 
-def divert(span: Any, processor: object) -> None:
+def set_processor(span: Any, processor: object) -> None:
+    """Have a span tell another processor when it ends."""
     span._span_processor = processor
 
 
-def enriched(span: ReadableSpan, attributes: Attributes) -> ReadableSpan:
-    """A copy with more attributes. The job's own win, none is evicted, and the counts of dropped items are kept."""
+def copy_of_span(span: ReadableSpan, attributes: Attributes, times_ns: tuple[int, int] | None) -> ReadableSpan:
+    """Copy a span with more attributes, and perhaps other times. The job's attributes win, and none is evicted."""
     own: Mapping[str, Any] = getattr(span, "_attributes", None) or {}
     merged: Any = BoundedAttributes()
     if isinstance(getattr(merged, "_dict", None), dict):  # checking every value again would cost as much as the span
@@ -37,15 +43,13 @@ def enriched(span: ReadableSpan, attributes: Attributes) -> ReadableSpan:
     merged.dropped = span.dropped_attributes
     copy = object.__new__(type(span))
     vars(copy).update(vars(span), _attributes=merged)
+    if times_ns:
+        copy._start_time, copy._end_time = times_ns
     return copy
 
 
-def retime(copy: Any, start_ns: int, end_ns: int) -> None:
-    copy._start_time, copy._end_time = start_ns, end_ns
-
-
 def set_valid_attributes(span: Span, attributes: Attributes) -> None:
-    """Without the SDK's check of each value, which is a third of the cost of a span."""
+    """Set attributes without the SDK's check of each value, which is a third of the cost of a span."""
     held = getattr(span, "_attributes", None)
     store, most = getattr(held, "_dict", None), getattr(held, "maxlen", 0) or 0
     if isinstance(store, dict) and getattr(held, "max_value_len", 0) is None and len(store) + len(attributes) <= most:
@@ -55,7 +59,7 @@ def set_valid_attributes(span: Span, attributes: Attributes) -> None:
 
 
 def batch_queues_have_room(processors: Iterable[Any]) -> bool:
-    """Whether every BatchSpanProcessor among them can take another span, with room left for the job's own."""
+    """Say whether every BatchSpanProcessor can take another span, with room left for the job's own."""
     for processor in processors:
         with contextlib.suppress(AttributeError, TypeError):
             batch = processor._batch_processor
@@ -66,6 +70,7 @@ def batch_queues_have_room(processors: Iterable[Any]) -> bool:
 
 
 def remove_span_processor(provider: Any, processor: object) -> None:
+    """Take a processor out of a provider, which has no public way to."""
     with contextlib.suppress(AttributeError):
         active = provider._active_span_processor
         with active._lock:
@@ -73,24 +78,55 @@ def remove_span_processor(provider: Any, processor: object) -> None:
 
 
 def renews_resource_after_fork(provider: object) -> bool:
-    """Older releases leave a forked child with its parent's service.instance.id."""
+    """Say whether a forked child gets a service.instance.id of its own, as it does not in older releases."""
     return hasattr(provider, "_handle_fork")
 
 
 def resource_attributes(provider: object) -> Mapping[str, Any]:
+    """Return the attributes of a MeterProvider's resource."""
     return getattr(getattr(getattr(provider, "_sdk_config", None), "resource", None), "attributes", {})
 
 
 def forget_recorded(instruments: Iterable[Any]) -> None:
-    """After a fork, or the child would export the parent's points again as a series of its own."""
+    """Empty some instruments of all that they have recorded."""
     for instrument in instruments:
         with contextlib.suppress(AttributeError):
             for storage in instrument._measurement_consumer._reader_storages.values():
                 storage._instrument_view_instrument_matches.pop(instrument, None)
 
 
+def configure_sdk(distro_version: str) -> None:
+    """Set up the SDK from the standard variables, with the class that it offers to distros."""
+    from opentelemetry.sdk._configuration import _OTelSDKConfigurator
+
+    _OTelSDKConfigurator().configure(auto_instrumentation_version=distro_version)  # type: ignore[no-untyped-call]
+
+
+def loader_entry_points(group: str) -> Iterable[Any]:
+    """Return the entry points of a group from the loader's own list, which is slow to read and has been read."""
+    from opentelemetry.util._importlib_metadata import entry_points
+
+    return entry_points(group=group)
+
+
+def is_placeholder(provider: object, api: ModuleType, signal: str) -> bool:
+    """Say whether a provider is the one that an API gives out until the job installs its own."""
+    proxy = getattr(api, f"_PROXY_{signal.upper()}_PROVIDER", None)
+    return provider is proxy or isinstance(provider, trace.ProxyTracerProvider)
+
+
+def name_of_setter(api: ModuleType, signal: str) -> str:
+    """Name the function that installs a global provider. The private one is reached by every way of calling."""
+    return f"_set_{signal}_provider" if hasattr(api, f"_set_{signal}_provider") else f"set_{signal}_provider"
+
+
+def metrics_api() -> ModuleType:
+    """Return the module in which the global MeterProvider is set."""
+    return getattr(metrics, "_internal", metrics)
+
+
 def logs_api() -> ModuleType | None:
-    """Where the global LoggerProvider is set. The package lost its underscore in 1.46."""
+    """Return the module in which the global LoggerProvider is set. The package lost its underscore in 1.46."""
     for name in ("opentelemetry.logs._internal", "opentelemetry._logs._internal"):
         with contextlib.suppress(ImportError):
             return importlib.import_module(name)
@@ -98,7 +134,7 @@ def logs_api() -> ModuleType | None:
 
 
 def processors_of(provider: Any, signal: str) -> tuple[Any, ...]:
-    """Its span processors, metric readers or log processors. Empty for a provider that is not the SDK's."""
+    """Return a provider's span processors, metric readers or log processors, or none if it is not the SDK's."""
     with contextlib.suppress(AttributeError, TypeError):
         if signal == "traces":
             return tuple(provider._active_span_processor._span_processors)
@@ -119,6 +155,7 @@ class OtlpParts(NamedTuple):
 
     @classmethod
     def of(cls, processor: Any, signal: str) -> OtlpParts | None:
+        """Look inside a processor or reader. Return None unless it sends OTLP and has all the parts that we need."""
         with contextlib.suppress(AttributeError):
             batch = None if signal == "metrics" else processor._batch_processor
             exporter = (batch or processor)._exporter
@@ -129,20 +166,22 @@ class OtlpParts(NamedTuple):
         return None
 
     def thread(self) -> threading.Thread | None:
-        """While it runs. `shutdown` has it send what is left, and joins it."""
+        """Return the sending thread while it runs. `shutdown` has it send what is left, and joins it."""
         thread = getattr(self.batch, "_worker_thread", None) or getattr(self.processor, "_daemon_thread", None)
         return thread if isinstance(thread, threading.Thread) and thread.is_alive() else None
 
     def queue(self) -> deque[Any]:
-        """A batch processor's, which it fills from the left."""
+        """Return a batch processor's queue, which it fills from the left."""
         return getattr(self.batch, "_queue", deque())
 
     def is_exporting(self) -> bool:
+        """Say whether an export is under way."""
         with contextlib.suppress(AttributeError):
             return bool((self.batch or self.processor)._export_lock.locked())
         return False
 
     def timeout_s(self) -> float | None:
+        """Return the exporter's timeout."""
         timeout = getattr(self.exporter, "_timeout", getattr(getattr(self.exporter, "_client", None), "_timeout", None))
         return timeout if isinstance(timeout, int | float) else None
 

@@ -1,19 +1,26 @@
+"""The public API for measuring from Python: sessions, and `record`."""
+
 from __future__ import annotations
 
 import contextlib
 import math
 import operator
 import os
+import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from ..._outputs.gate import is_in_step_span
-from ..settings import check_keywords
-from .measuring import Measuring
-from .recording import record_all
-from .results import SessionResult, StepResult
-from .step import MarkedStep
+from .._log import Contained
+from .._outputs.results import SessionResult, StepResult
+from .._steps.session import SessionStep
+from .._steps.spans import is_in_step_span
+from .._steps.values import TOKENS
+from .runtime import shared_runtime
+from .session_run import SessionRun
+from .settings import check_keywords
+
+_recording = Contained("recording a value")
 
 Gpus = str | int | Iterable[int | str] | None
 
@@ -40,14 +47,14 @@ class Session:
     def __init__(self, gpus: Gpus = "all", interval_ms: int = 100, backend: str | None = None, **settings: Any) -> None:
         self._keywords = session_keywords(gpus, interval_ms, {"backend": backend, **settings})
         self._interval_ms = interval_ms
-        self._measuring: Measuring | None = None
+        self._run: SessionRun | None = None
         self._result: SessionResult | None = None
-        self._step: MarkedStep | None = None
+        self._step: SessionStep | None = None
         self._has_steps = False
 
     def start(self) -> Session:
-        """It waits for the driver's first readings, for at most 3 s."""
-        if self._measuring:
+        """Begin to measure. It waits for the driver's first readings, for at most 3 s."""
+        if self._run:
             raise RuntimeError("matcha: session already started")
         with self._lock:
             if self._active.setdefault(os.getpid(), self) is not self:
@@ -55,7 +62,7 @@ class Session:
                     "matcha: another session is already active in this process. Call stop() on that one first."
                 )
         try:
-            self._measuring = Measuring(self._keywords, self._interval_ms)
+            self._run = SessionRun(self._keywords, self._interval_ms)
         except BaseException:
             del self._active[os.getpid()]
             raise
@@ -63,34 +70,34 @@ class Session:
 
     def stop(self) -> SessionResult:
         """Settle everything and give the totals. It may be called again. A step that is still open is dropped."""
-        if not self._measuring:
+        if not self._run:
             raise RuntimeError("matcha: stop() called before start()")
         if not self._result:
-            self._leave_step(self._measuring)
+            self._leave_step(self._run)
             if self._has_steps:
-                self._measuring.runtime.loops.updates.unmute()
+                self._run.tracker.unmute_optimizer()
             try:
-                self._result = self._measuring.stop()
+                self._result = self._run.stop()
             finally:
                 if self._active.get(os.getpid()) is self:
                     del self._active[os.getpid()]
         return self._result
 
     def step_begin(self) -> None:
-        """From now until `stop`, only the session's steps count."""
-        if not (measuring := self._measuring) or self._result:
+        """Begin a step. From now until `stop`, only the session's steps count."""
+        if not (run := self._run) or self._result:
             raise RuntimeError("matcha: session is not running")
         if self._step:
             raise RuntimeError("matcha: step_begin() called twice without a step_end() in between")
         if not self._has_steps:
             self._has_steps = True
-            measuring.runtime.loops.updates.mute()
-        self._step = measuring.begin_step(measuring.mark_step(), exported=not is_in_step_span())
-        measuring.recorder.progress.begin_own_step(self._step.start)
-        measuring.recorder.progress.in_session_step = True
+            run.tracker.mute_optimizer()
+        self._step = run.begin_step(is_published=not is_in_step_span())
+        run.tracker.begin_own_step(self._step.start)
+        run.tracker.in_session_step = True
 
     def step_end(self, step: int) -> StepResult:
-        """Give the estimate at once. `StepResult.wait` gives the settled result."""
+        """End a step, and return its estimate at once. `StepResult.wait` gives the settled result."""
         return self._end_step(step).result()
 
     @contextlib.contextmanager
@@ -104,59 +111,59 @@ class Session:
                 self._end_step(step)
 
     def update_metrics(self, metrics: Mapping[str, float]) -> None:
-        """`record`, from a mapping."""
-        if not self._measuring:
+        """Record the values of a mapping, as `record` does."""
+        if not self._run:
             raise RuntimeError("matcha: update_metrics() called before start()")
-        record_all(metrics)
+        _record(metrics)
 
     @property
     def is_running(self) -> bool:
-        return bool(self._measuring and not self._result)
+        return bool(self._run and not self._result)
 
     @property
     def result(self) -> SessionResult | None:
-        """None until it has stopped."""
+        """The totals, or None until the session has stopped."""
         return self._result
 
     @property
     def last_step(self) -> StepResult | None:
-        """Settled if it is by now, and otherwise the estimate."""
-        return self._measuring.latest.result() if self._measuring and self._measuring.latest else None
+        """The latest step: settled if it is by now, and otherwise the estimate."""
+        return self._run.latest.result() if self._run and self._run.latest else None
 
     @property
     def steps_completed(self) -> int:
-        return self._measuring.steps_completed if self._measuring else 0
+        return self._run.steps_completed if self._run else 0
 
     @property
     def energy_source(self) -> str:
-        return self._measuring.energy_source if self._measuring else "unknown"
+        return self._run.energy_source if self._run else "unknown"
 
     @property
     def backend(self) -> str:
-        return self._measuring.backend if self._measuring else "unknown"
+        return self._run.backend if self._run else "unknown"
 
     @property
     def gpu_name(self) -> str:
-        return self._measuring.gpu_name if self._measuring else ""
+        return self._run.gpu_name if self._run else ""
 
     @property
     def gpu_names(self) -> list[str]:
-        return [gpu.model for gpu in self._measuring.gpus] if self._measuring else []
+        return [gpu.model for gpu in self._run.gpus] if self._run else []
 
     @property
     def gpu_indices(self) -> list[int]:
-        return [gpu.index for gpu in self._measuring.gpus] if self._measuring else []
+        return [gpu.index for gpu in self._run.gpus] if self._run else []
 
     @property
     def gpu_uuids(self) -> list[str]:
-        return [gpu.uuid for gpu in self._measuring.gpus] if self._measuring else []
+        return [gpu.uuid for gpu in self._run.gpus] if self._run else []
 
     @property
     def driver_version(self) -> str:
-        return next((gpu.driver_version or "" for gpu in self._measuring.gpus), "") if self._measuring else ""
+        return next((gpu.driver_version or "" for gpu in self._run.gpus), "") if self._run else ""
 
     def __enter__(self) -> Session:
-        return self if self._measuring else self.start()
+        return self if self._run else self.start()
 
     def __exit__(self, *exception: object) -> None:
         self.stop()
@@ -164,31 +171,29 @@ class Session:
     def _repr_html_(self) -> str | None:
         return self._result._repr_html_() if self._result else None
 
-    def _end_step(self, number: int) -> MarkedStep:
-        if not ((measuring := self._measuring) and (step := self._step)):
+    def _end_step(self, number: int) -> SessionStep:
+        if not ((run := self._run) and (step := self._step)):
             raise RuntimeError("matcha: step_end() called without a matching step_begin()")
         try:
             number = operator.index(number)
         except TypeError:  # usematcha took any label
-            number = measuring.steps_completed + 1
-        measuring.end_step(step, measuring.mark_step(), number)
-        self._leave_step(measuring)
+            number = run.steps_completed + 1
+        run.end_step(step, number)
+        self._leave_step(run)
         return step
 
-    def _leave_step(self, measuring: Measuring) -> None:
+    def _leave_step(self, run: SessionRun) -> None:
         step, self._step = self._step, None
         if step:
-            measuring.recorder.progress.in_session_step = False
-            measuring.recorder.progress.end_own_step(step.reached)
-            if step.reached >= (torch := measuring.recorder.meter.roster.torch).thread_due:
-                torch.look_at_thread(step.reached)
+            run.tracker.in_session_step = False
+            run.tracker.end_own_step(step.reached)
 
 
 @contextlib.contextmanager
 def session(
     gpus: Gpus = "all", interval_ms: int = 100, backend: str | None = None, **settings: Any
 ) -> Iterator[Session]:
-    """A started `Session`, which stops when the block ends.
+    """Start a `Session` that stops when the block ends.
 
     Example::
 
@@ -203,6 +208,7 @@ def session(
 
 
 def session_keywords(gpus: Gpus, interval_ms: int, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Check a session's arguments, and return them as the keywords of `instrument()`."""
     if not 0 < interval_ms < math.inf:
         raise ValueError(f"matcha: interval_ms must be above 0, not {interval_ms}")
     named = gpus if isinstance(gpus, str | None) else list(gpus) if isinstance(gpus, Iterable) else operator.index(gpus)
@@ -210,3 +216,27 @@ def session_keywords(gpus: Gpus, interval_ms: int, settings: Mapping[str, Any]) 
     keywords = {name: value for name, value in keywords.items() if value is not None}
     check_keywords({name: value for name, value in keywords.items() if not name.endswith("_provider")})
     return keywords
+
+
+def record(*, tokens: object = None, **values: object) -> None:
+    """Add values to the current step. Tokens add up, and give joules per token. Of any other name, the last counts.
+
+    Call it at the same point of each step: before the step ends, or just after. It does nothing unless the
+    instrumentor, a session or a callback is running, nor inside a function that ``torch.compile`` compiles.
+
+    It never waits for a device. It takes numbers, NumPy scalars, tensors on the CPU and JAX arrays that are ready.
+    A tensor on a GPU is left out, with one warning: pass ``loss.item()`` where you already read it.
+
+    Example::
+
+        matcha.record(tokens=batch.numel(), loss=loss.item())
+    """
+    compiler = sys.modules.get("torch.compiler")
+    if not (compiler and hasattr(compiler, "is_compiling") and compiler.is_compiling()):  # or we would break its graph
+        _record({**values, TOKENS: tokens})
+
+
+def _record(values: Mapping[str, object]) -> None:
+    with _recording:
+        if runtime := shared_runtime.current():
+            runtime.run.tracker.record(values)

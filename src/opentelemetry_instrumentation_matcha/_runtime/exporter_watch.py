@@ -11,11 +11,11 @@ import time
 from collections import deque
 from typing import Any
 
-from .._outputs.sdk_internals import OtlpParts
 from .._patches import Patches
+from .._sdk_internals import OtlpParts
 
-_USUAL_TIMEOUT_S = 10
-_MOST_OVERFLOW = 100_000
+_USUAL_TIMEOUT_S = 10  # the exporters' default
+_MOST_OVERFLOW = 100_000  # all the spans that the meter and the span queue can hold
 _TIMEOUT_VARIABLES = {
     "traces": "OTEL_BSP_EXPORT_TIMEOUT",
     "metrics": "OTEL_METRIC_EXPORT_TIMEOUT",
@@ -31,8 +31,8 @@ _CAUSES = (
 )
 
 
-class Pipeline:
-    """A batch processor or a periodic reader, with its exporter. Until the exit it is only watched."""
+class ExporterWatch:
+    """Follows a batch processor or a periodic reader, with its exporter. Until the exit it changes nothing."""
 
     def __init__(self, parts: OtlpParts) -> None:
         self.parts = parts
@@ -41,7 +41,7 @@ class Pipeline:
         """What can be dead. One collector may refuse a signal and take the others."""
         self.latency_s: float | None = None
         """Of the last export: 0 if it failed, and None before the first."""
-        self.start_afresh()
+        self.reset()
         self._given = len(parts.queue())
         self._patches = Patches()
         self._watch_exporter()
@@ -52,8 +52,8 @@ class Pipeline:
         for logger in self._loggers:
             logger.addFilter(self._note_complaint)
 
-    def start_afresh(self) -> None:
-        """At first, and in a forked child, which leaves what was under way to its parent."""
+    def reset(self) -> None:
+        """Forget what is under way, which a forked child leaves to its parent."""
         self.is_quiet = False
         """Whether the exporter's messages are kept out of the job's output."""
         self.is_closing = False
@@ -67,22 +67,24 @@ class Pipeline:
         self._sender: int | None = None
 
     @property
-    def owed(self) -> int:
+    def undelivered(self) -> int:
         """Spans or log records that were handed over and have not been delivered."""
         return self._given - self._delivered
 
     def begin_exit(self) -> None:
+        """Silence the exporter's complaints, and keep whatever finds the queue full."""
         self.is_quiet, self.overflow = True, deque(maxlen=_MOST_OVERFLOW)
         # An old failure says nothing of now, and an export may have begun before we watched.
         self.unanswered_since = (self.unanswered_since or time.monotonic()) if self.parts.is_exporting() else None
 
     def remove(self) -> None:
+        """Stop following the exporter."""
         self._patches.undo()
         for logger in self._loggers:
             logger.removeFilter(self._note_complaint)
 
     def was_asked_to_wait(self, longer_than_s: float) -> bool:
-        """Whether the user has set a timeout that is longer than that, by a variable or in code."""
+        """Say whether the user has set a timeout that is longer than that, by a variable or in code."""
         timeout_s, signal = self.parts.timeout_s(), self.parts.signal
         names = ("OTEL_EXPORTER_OTLP_TIMEOUT", f"OTEL_EXPORTER_OTLP_{signal.upper()}_TIMEOUT")
         is_set = timeout_s not in (None, _USUAL_TIMEOUT_S) or any(map(os.environ.get, names))

@@ -22,11 +22,11 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any, Literal
 
-from .._job.lineage import Lineage
+from .. import _sdk_internals
 from .._job.notices import Notices, send_notice
+from .._job.process import JobProcess
 from .._log import Contained, warn_once
-from .._outputs import sdk_internals
-from .pipeline import Pipeline
+from .exporter_watch import ExporterWatch
 
 _BUDGET_S = 2.2  # for our own settling and all fruitless waiting together; the graces bring it to under 3 s
 _MOST_FOR_SETTLING_S = 1.7  # so that a hung driver leaves a working collector some time
@@ -43,19 +43,19 @@ _exiting = Contained("waiting for the last exports")
 
 
 class LastExports:
-    """One for the process, because the spans of a session that has ended are still queued at the exit."""
+    """Bounds the wait for the exporters. There is one for the process, since an ended session's spans may be queued."""
 
     def __init__(self) -> None:
         self.run_file: str | None = None
         """Where the run's records are safe."""
         self._providers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        self._pipelines: list[Pipeline] = []
-        self._lineage: Lineage | None = None
+        self._watches: list[ExporterWatch] = []
+        self._process: JobProcess | None = None
         self._notices: Notices | None = None
-        self.start_afresh()
+        self.reset()
 
-    def start_afresh(self) -> None:
-        """At first, and in a forked child."""
+    def reset(self) -> None:
+        """Forget the exit, as a forked child must."""
         if self._notices:
             self._notices.close()
         self.run_file = self._notices = None
@@ -64,42 +64,44 @@ class LastExports:
         self._has_ended = False
         self._is_told_to_stop: Callable[[], bool] = bool
         self._known_dead: set[str] = set()
-        self._missing: list[tuple[Pipeline, int, str]] = []  # how many, and why
-        for pipeline in self._pipelines:
-            pipeline.start_afresh()
+        self._missing: list[tuple[ExporterWatch, int, str]] = []  # how many, and why
+        for watch in self._watches:
+            watch.reset()
 
-    def serve(self, lineage: Lineage) -> None:
+    def serve(self, process: JobProcess) -> None:
+        """Take the place in its job of the process whose run has begun."""
         if self._notices:
             self._notices.close()
-        self._lineage, self.run_file, self._notices = lineage, None, None
+        self._process, self.run_file, self._notices = process, None, None
 
     def watch(self, provider: Any, signal: str) -> None:
-        """Follow its OTLP exporters from now on. Call it again when it has more."""
+        """Follow a provider's OTLP exporters from now on. Call it again when it has more."""
         self._providers[provider] = signal
-        self._pipelines = [pipeline for pipeline in self._pipelines if pipeline.parts.thread()]
-        for processor in sdk_internals.processors_of(provider, signal):
-            if not self._pipeline_of(processor) and (parts := sdk_internals.OtlpParts.of(processor, signal)):
-                self._pipelines.append(Pipeline(parts))
-        if self._pipelines and not self._notices and self._lineage and self._lineage.starts_at_once:
-            self._notices = Notices(self._lineage, "collectors")
+        self._watches = [watch for watch in self._watches if watch.parts.thread()]
+        for processor in _sdk_internals.processors_of(provider, signal):
+            if not self._watch_of(processor) and (parts := _sdk_internals.OtlpParts.of(processor, signal)):
+                self._watches.append(ExporterWatch(parts))
+        if self._watches and not self._notices and self._process and self._process.starts_at_once:
+            self._notices = Notices(self._process, "collectors")
 
     def remove(self) -> None:
+        """Stop following every exporter."""
         atexit.unregister(self.limit_shutdowns)
         self._providers.clear()
-        while self._pipelines:
-            self._pipelines.pop().remove()
-        self.start_afresh()
+        while self._watches:
+            self._watches.pop().remove()
+        self.reset()
 
     def begin(self) -> None:
-        """The exit begins, and with it the budget."""
+        """Note that the exit begins, and with it the budget."""
         if self._began < math.inf:
             return
         self._began = now = time.monotonic()
         with _exiting:
             for provider, signal in list(self._providers.items()):
                 self.watch(provider, signal)
-            for pipeline in self._pipelines:
-                pipeline.begin_exit()
+            for watch in self._watches:
+                watch.begin_exit()
             for notice in self._notices.take() if self._notices else ():
                 sent_at, *routes = notice.split("\n")
                 with contextlib.suppress(ValueError):
@@ -107,108 +109,110 @@ class LastExports:
                         self._known_dead.update(routes)
 
     def takes_everything(self, processor: object) -> bool:
-        """At exit no span waits for room in a queue, as a dead collector would never make any."""
-        return self._began < math.inf and self._pipeline_of(processor) is not None
+        """Say whether a processor needs no room in its queue. At the exit, a dead collector would never make any."""
+        return self._began < math.inf and self._watch_of(processor) is not None
 
     def limit_shutdowns(self) -> None:
-        """At exit, before the providers' own handlers. They run in their turn, and only their waiting changes."""
+        """Bound the waiting of the providers' own exit handlers, which still run in their turn after this one."""
         self.begin()
-        if self._has_ended or not self._pipelines:
+        if self._has_ended or not self._watches:
             return
         with _exiting:
             self._spent_s = min(time.monotonic() - self._began, _MOST_FOR_SETTLING_S)
             self._last_call = _LastCall(self._report)
-            for pipeline in self._pipelines:
-                if thread := pipeline.parts.thread():
-                    vars(thread)["join"] = functools.partial(self._join, pipeline, thread)
+            for watch in self._watches:
+                if thread := watch.parts.thread():
+                    vars(thread)["join"] = functools.partial(self._join, watch, thread)
 
     def send(self, how: Literal["force_flush", "shutdown"], is_told_to_stop: Callable[[], bool] = bool) -> bool:
-        """In place of the providers' handlers, where those do not run. Says whether every export has ended."""
+        """Stand in for the providers' exit handlers where those do not run. Say whether every export has ended."""
         self.begin()
         self._is_told_to_stop = is_told_to_stop
         self._has_ended, began, calls = True, time.monotonic(), []
         with _exiting:
             self._spent_s = min(began - self._began, _MOST_FOR_SETTLING_S)
             for provider, signal in list(self._providers.items()):
-                for processor in sdk_internals.processors_of(provider, signal) or [provider]:
-                    if pipeline := self._pipeline_of(processor):  # which may be stuck on a lock that it inherited
-                        pipeline.unanswered_since = pipeline.unanswered_since or began
+                for processor in _sdk_internals.processors_of(provider, signal) or [provider]:
+                    if watch := self._watch_of(processor):  # which may be stuck on a lock that it inherited
+                        watch.unanswered_since = watch.unanswered_since or began
                     if method := getattr(processor, how, None):
                         thread = threading.Thread(target=_call, args=[method], name="matcha-export", daemon=True)
                         thread.start()
-                        calls.append((processor, pipeline, thread))
-            for processor, pipeline, thread in calls:
-                if pipeline:
+                        calls.append((processor, watch, thread))
+            for processor, watch, thread in calls:
+                if watch:
                     # A flush is a forked child's. Its job is waiting to join it, and the SDK would not wait at all.
-                    self._wait(pipeline, thread, _SDK_WAIT_S, heeds_timeouts=how == "shutdown")
+                    self._wait(watch, thread, _SDK_WAIT_S, heeds_timeouts=how == "shutdown")
                     continue
                 thread.join(max(began + _BUDGET_S + _GRACE_S - time.monotonic(), 0))
                 if thread.is_alive():
-                    warn_once("export", f"{type(processor).__name__} did not finish in time, and may have lost data")
+                    warn_once(
+                        "last export", f"{type(processor).__name__} did not finish in time, and may have lost data"
+                    )
             self._report()
         return not any(thread.is_alive() for *_, thread in calls)
 
-    def _pipeline_of(self, processor: object) -> Pipeline | None:
-        return next((pipeline for pipeline in self._pipelines if pipeline.parts.processor is processor), None)
+    def _watch_of(self, processor: object) -> ExporterWatch | None:
+        return next((watch for watch in self._watches if watch.parts.processor is processor), None)
 
-    def _join(self, pipeline: Pipeline, thread: threading.Thread, timeout: float | None = None) -> None:
+    def _join(self, watch: ExporterWatch, thread: threading.Thread, timeout: float | None = None) -> None:
         with _exiting:
             *_, (handler, _) = traceback.walk_stack(sys._getframe())
             if handler.f_globals.get("__name__", "").startswith("opentelemetry.sdk."):
-                for other in self._pipelines:  # so that a dead collector uses up no time of theirs
+                for other in self._watches:  # so that a dead collector uses up no time of theirs
                     other.parts.hurry()
-                self._wait(pipeline, thread, math.inf if timeout is None else timeout)
+                self._wait(watch, thread, math.inf if timeout is None else timeout)
                 return
-        pipeline.is_quiet = False  # a handler of the job's own has asked for this shutdown
+        watch.is_quiet = False  # a handler of the job's own has asked for this shutdown
         threading.Thread.join(thread, timeout)
 
     def _wait(
-        self, pipeline: Pipeline, thread: threading.Thread, most_s: float, *, heeds_timeouts: bool = True
+        self, watch: ExporterWatch, thread: threading.Thread, most_s: float, *, heeds_timeouts: bool = True
     ) -> None:
-        pipeline.is_closing, began = True, time.monotonic()
-        most_s += _OVERFLOW_WAIT_S if pipeline.overflow else 0
-        is_limited = not (heeds_timeouts and pipeline.was_asked_to_wait(longer_than_s=_BUDGET_S))
+        watch.is_closing, began = True, time.monotonic()
+        most_s += _OVERFLOW_WAIT_S if watch.overflow else 0
+        is_limited = not (heeds_timeouts and watch.was_asked_to_wait(longer_than_s=_BUDGET_S))
         while thread.is_alive() and (now := time.monotonic()) < began + most_s:
-            if is_limited and now > self._deadline(pipeline, began):
+            if is_limited and now > self._deadline(watch, began):
                 break
             # Not at once: the signal that ended the job can reach us late, and must not cost it its last data.
             if now > self._began + _BUDGET_S and self._is_told_to_stop():
                 break
             threading.Thread.join(thread, _POLL_S)
-        if since := pipeline.unanswered_since:
+        if since := watch.unanswered_since:
             self._spent_s += time.monotonic() - max(began, since)
-        if pipeline.parts.batch:
-            count = max(pipeline.owed, 0)
+        if watch.parts.batch:
+            count = max(watch.undelivered, 0)
         else:  # a reader's shutdown returns at its own timeout, and leaves the export under way
-            count = int(thread.is_alive() or pipeline.parts.is_exporting() or (bool(since) and pipeline.latency_s == 0))
+            count = int(thread.is_alive() or watch.parts.is_exporting() or (bool(since) and watch.latency_s == 0))
         if count:
             usual = _NO_ANSWER if since or thread.is_alive() else "dropped earlier"
-            self._missing.append((pipeline, count, pipeline.cause or usual))  # now, before the shutdown cancels it
+            self._missing.append((watch, count, watch.cause or usual))  # now, before the shutdown cancels it
 
-    def _deadline(self, pipeline: Pipeline, waiting_since: float) -> float:
-        if (since := pipeline.unanswered_since) is None:  # the time goes on the job's own callbacks
+    def _deadline(self, watch: ExporterWatch, waiting_since: float) -> float:
+        if (since := watch.unanswered_since) is None:  # the time goes on the job's own callbacks
             return math.inf
-        latency_s = pipeline.latency_s
+        latency_s = watch.latency_s
         if latency_s is None:
-            latency_s = max(other.latency_s or 0 for other in self._pipelines if other.collector == pipeline.collector)
-        is_working = pipeline.succeeded_at > self._began
-        patience_s = max(_BUDGET_S if is_working else _GRACE_S, _SLOWNESS * latency_s)
-        left_s = 0 if pipeline.route in self._known_dead else _BUDGET_S - self._spent_s
-        return max(since + patience_s, max(since, waiting_since) + left_s)
+            latency_s = max(other.latency_s or 0 for other in self._watches if other.collector == watch.collector)
+        is_working = watch.succeeded_at > self._began
+        allowed_s = max(_BUDGET_S if is_working else _GRACE_S, _SLOWNESS * latency_s)
+        left_s = 0 if watch.route in self._known_dead else _BUDGET_S - self._spent_s
+        return max(since + allowed_s, max(since, waiting_since) + left_s)
 
     def _report(self) -> None:
         missing, self._missing = self._missing, []
         if not missing:
             return
-        routes = [pipeline.route for pipeline, *_ in missing if pipeline.unanswered_since]
-        if routes and self._lineage and not self._lineage.starts_at_once:  # in one notice, as only ten may queue
-            send_notice(self._lineage, "collectors", "\n".join([str(time.monotonic()), *routes]))
+        routes = [watch.route for watch, *_ in missing if watch.unanswered_since]
+        if routes and self._process and not self._process.starts_at_once:  # in one notice, as only ten may queue
+            send_notice(self._process, "collectors", "\n".join([str(time.monotonic()), *routes]))
         counts: Counter[str] = Counter()
-        for pipeline, count, _ in missing:
-            counts[pipeline.parts.signal] = max(counts[pipeline.parts.signal], count)
+        for watch, count, _ in missing:
+            counts[watch.parts.signal] = max(counts[watch.parts.signal], count)
         what = [f"{n:,} {item}{'s' * (n > 1)}" for signal, item in _ITEMS.items() if (n := counts[signal])]
         what += ["the last metrics"] * counts["metrics"]
-        collectors = sorted({pipeline.collector for pipeline, *_ in missing})
+        collectors = sorted({watch.collector for watch, *_ in missing})
         why = "; ".join(sorted({cause for *_, cause in missing}))
         verb = "was" if counts.total() == 1 and not counts["metrics"] else "were"
         line = f"matcha: {_listed(what)} {verb} not delivered to {_listed(collectors)} ({why})"
@@ -244,4 +248,4 @@ def _listed(items: list[str]) -> str:
 
 last_exports = LastExports()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=last_exports.start_afresh)
+    os.register_at_fork(after_in_child=last_exports.reset)

@@ -1,4 +1,7 @@
-"""What a session gives back. The fields that usematcha had come first, in its order. None is unknown."""
+"""Measurements as Python objects, for sessions and callbacks.
+
+None means unknown. The fields that usematcha had come first, in its order.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +10,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..._outputs.summary import plain_decimal
+from .._meter.window import Measurement
+from .summary import plain_decimal
 
 
 @dataclass
 class GpuStats:
-    """One GPU's part. `idx` is as nvidia-smi numbers it."""
+    """One GPU's part of a step or session. `idx` is as nvidia-smi numbers it."""
 
     idx: int
     energy_j: float
@@ -25,7 +29,7 @@ class GpuStats:
 
 @dataclass
 class StepResult:
-    """One step. Until it is `settled`, its figures are an estimate from the readings so far."""
+    """The energy of one step. Until it is `settled`, its figures are an estimate from the readings so far."""
 
     step: int
     energy_j: float | None
@@ -49,7 +53,7 @@ class StepResult:
         return self.energy_j / self.tokens if self.energy_j is not None and self.tokens else None
 
     def wait(self, timeout_s: float = 5.0) -> StepResult:
-        """The settled result, as on the step's span, or this one if that is not had in time.
+        """Return the settled result, as on the step's span, or this one if that is not had in time.
 
         It waits for the GPU to finish the step, and then for a power reading, which takes some tens of milliseconds.
         """
@@ -69,7 +73,7 @@ class StepResult:
 
 @dataclass
 class SessionResult:
-    """A whole session, settled. The figures per step and per token leave out a warm-up step."""
+    """The settled totals of a session. The figures per step and per token leave out a warm-up step."""
 
     gpu_name: str
     total_energy_j: float | None
@@ -108,6 +112,11 @@ class SessionResult:
             *_shared_rows(self),
         ]
         return _html(self.gpu_name or "No GPU", rows, self.per_gpu)
+
+
+def gpu_stats(measurement: Measurement, steps: int = 1) -> list[GpuStats]:
+    """Return each GPU's part of a measurement, or of the mean of the steps that it holds."""
+    return [GpuStats(g.identity.index, g.energy_j / steps, g.avg_power_w, g.peak_power_w) for g in measurement.gpus]
 
 
 def _shared_rows(result: StepResult | SessionResult) -> list[tuple[str, str | None]]:

@@ -1,0 +1,199 @@
+"""Measurements as OpenTelemetry metrics. The callbacks read the meter's reports, and never call a driver."""
+
+from __future__ import annotations
+
+import functools
+import os
+import socket
+import statistics
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from opentelemetry.context import Context
+from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
+
+from .. import _sdk_internals
+from .. import _semconv as names
+from .._meter.accounts import DeviceReport, Health
+from .._meter.meter import Meter
+from .._semconv import METRICS, Attributes, Metric
+from .._version import __version__
+from .pipeline import LoggedValues, MeasuredSpan, Output, Pipeline, RunAttributes
+
+_REPORT_LIFE_S = 30.0  # the provider's last collection comes after the meter has stopped
+_NO_SPAN = Context()  # or the SDK would look for an exemplar on the settling task
+
+_Points = Iterable[tuple[float | None, Attributes]]
+
+
+class MetricOutput(Output):
+    """Our instruments on one MeterProvider. Get it from `for_provider`, and tell it which run to `serve`."""
+
+    _meter: Meter | None = None
+    _pipeline: Pipeline
+    _attributes: RunAttributes
+
+    def __init__(self, provider: MeterProvider) -> None:
+        self._scope = provider.get_meter(names.SCOPE, __version__)
+        self._forks_look_alike = not _sdk_internals.renews_resource_after_fork(provider)
+        # On every point, because Prometheus keeps a resource's attributes apart from its series.
+        host = _sdk_internals.resource_attributes(provider).get(names.HOST_NAME) or socket.gethostname()
+        self._host: Attributes = {names.HOST_NAME: host}
+        self._origin = self._host
+        self._gauges: set[str] = set()
+        self._phases_j: dict[tuple[tuple[str, Any], ...], dict[str, float]] = {}
+        self._step_energy = self._create(names.STEP_ENERGY)
+        self._step_duration = self._create(names.STEP_DURATION)
+        self._tokens = self._create(names.TRAIN_TOKENS)
+        # Observable, because the SDK takes as long to count a phase as we do to measure it.
+        self._observe(names.PHASE_ENERGY, METRICS[names.PHASE_ENERGY], self._phase_points)
+        for name in _DEVICE_POINTS:
+            self._observe(name, METRICS[name], functools.partial(self._device_points, name))
+        self._observe(names.DROPPED, METRICS[names.DROPPED], self._dropped_points)
+
+    @classmethod
+    def for_provider(cls, provider: MeterProvider) -> MetricOutput:
+        """Return a provider's one output. It keeps the first callbacks that it is given, so runs must share them."""
+        if (output := _by_provider.get(provider, lambda: None)()) is None:
+            output = cls(provider)
+            _by_provider[provider] = weakref.ref(output)  # the provider keeps it alive, through the callbacks
+        return output
+
+    def serve(self, meter: Meter, pipeline: Pipeline, attributes: RunAttributes) -> None:
+        """Join a run's pipeline, and leave that of the run before."""
+        if self._meter:
+            self._pipeline.outputs.remove(self)
+        self._pipeline, self._attributes, self._meter = pipeline, attributes, meter
+        pipeline.outputs.append(self)
+
+    def _forget_parent(self) -> None:
+        """Start from zero in a forked child, which would otherwise export its parent's points again."""
+        _sdk_internals.forget_recorded([self._step_energy, self._step_duration, self._tokens])
+        self._phases_j = {}
+        if self._forks_look_alike:
+            self._origin = self._host | {names.PROCESS_PID: os.getpid()}
+
+    def add_span(self, span: MeasuredSpan) -> None:
+        if not span.steps or span.steps.is_warmup:
+            return
+        attributes = self._attributes.of_process()
+        if self._meter and self._meter.devices.backend == "simulated":
+            attributes[names.BACKEND] = "simulated"
+        # Steps that share a span are too short for any sensor to tell apart, and get its mean power.
+        watts, with_origin = span.measurement.avg_power_w, attributes | self._origin
+        for seconds in span.steps.durations_s:
+            if seconds >= 0:
+                self._step_duration.record(seconds, with_origin, _NO_SPAN)
+                if watts is not None:
+                    self._step_energy.record(watts * seconds, with_origin, _NO_SPAN)
+        for use in span.phases:
+            totals_j = self._phases_j.setdefault(tuple(attributes.items()), {})
+            totals_j[use.name] = totals_j.get(use.name, 0.0) + use.energy_j
+
+    def add_values(self, logged: LoggedValues) -> None:
+        if logged.tokens is not None:
+            self._tokens.add(logged.tokens, self._attributes.of_process() | self._origin, _NO_SPAN)
+        for name in logged.values:
+            if name not in self._gauges and name in self._pipeline.latest_values:
+                self._gauges.add(name)
+                # Observable, because the SDK exports only once a value that is set only once.
+                points = functools.partial(self._value_points, name)
+                self._observe(names.TRAIN_METRIC_PREFIX + name, names.LOGGED_VALUE, points)
+
+    def _create(self, name: str) -> Any:
+        kind, unit, description, buckets = METRICS[name]
+        if kind == "histogram":
+            return self._scope.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=buckets)
+        return self._scope.create_counter(name, unit, description)
+
+    def _observe(self, name: str, metric: Metric, points: Callable[[Meter], _Points]) -> None:
+        def observe(options: CallbackOptions) -> Iterator[Observation]:
+            for value, attributes in points(self._meter) if self._meter else ():
+                if value is not None:
+                    yield Observation(value, attributes)
+
+        getattr(self._scope, f"create_observable_{metric.kind}")(name, [observe], metric.unit, metric.description)
+
+    def _phase_points(self, meter: Meter) -> _Points:
+        for attributes, totals_j in self._phases_j.copy().items():
+            for name, joules in totals_j.copy().items():
+                yield joules, dict(attributes) | self._origin | {names.PHASE: name}
+
+    def _value_points(self, name: str, meter: Meter) -> _Points:
+        yield self._pipeline.latest_values.get(name), self._attributes.of_process() | self._origin
+
+    def _device_points(self, name: str, meter: Meter) -> _Points:
+        if meter.reports_are_provisional:
+            return
+        gpus, now = meter.run.reports, meter.clock.now()
+        for report in gpus + meter.run.host_reports if name in (names.HW_ENERGY, names.HW_POWER) else gpus:
+            if METRICS[name].kind == "counter" or now - report.time < _REPORT_LIFE_S:
+                shared = self._attributes.of_run | self._host | _device_attributes(report)
+                yield from ((value, shared | own) for value, own in _DEVICE_POINTS[name](report, gpus))
+
+    def _dropped_points(self, meter: Meter) -> _Points:
+        for reason, count in meter.dropped.items() if meter.started else ():
+            yield count, self._attributes.of_run | self._host | {names.REASON: reason}
+
+
+def _forget_parents() -> None:
+    for reference in list(_by_provider.values()):
+        if output := reference():
+            output._forget_parent()
+
+
+_by_provider: weakref.WeakKeyDictionary[MeterProvider, weakref.ref[MetricOutput]] = weakref.WeakKeyDictionary()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents)
+
+
+def _device_attributes(report: DeviceReport) -> Attributes:
+    device = report.identity
+    attributes: Attributes = {
+        names.HW_ID: device.uuid,
+        names.HW_TYPE: names.HW_TYPES[device.kind],
+        names.HW_NAME: f"{device.kind}{device.index}",
+        names.HW_VENDOR: device.vendor,
+        names.HW_MODEL: device.model,
+    }
+    return attributes | {names.GPU_COVERS_CPU: True} if device.covers_cpu else attributes
+
+
+def _one(value: float | None) -> _Points:
+    return [(value, {})]
+
+
+def _each(attribute: str, values: Mapping[str, int]) -> _Points:
+    return [(int(value), {attribute: key}) for key, value in values.items()]
+
+
+def _memory_utilization(gpu: DeviceReport, _: Sequence[DeviceReport]) -> _Points:
+    used, total = gpu.status.memory_used_bytes, gpu.status.memory_total_bytes
+    return _one(used / total if used is not None and total else None)
+
+
+def _power_deviation(gpu: DeviceReport, gpus: Sequence[DeviceReport]) -> _Points:
+    powers = [other.sustained_power_w for other in gpus if other.sustained_power_w]
+    return _one(gpu.sustained_power_w / statistics.median(powers) - 1 if gpu.sustained_power_w and powers[1:] else None)
+
+
+# Each device metric's points, from one device's report and those of all the GPUs.
+_DEVICE_POINTS: dict[str, Callable[[DeviceReport, Sequence[DeviceReport]], _Points]] = {
+    names.HW_ENERGY: lambda gpu, _: _one(gpu.energy_j),
+    names.HW_POWER: lambda gpu, _: _one(gpu.power_w),
+    names.HW_TEMPERATURE: lambda gpu, _: _one(gpu.status.temperature_c),
+    names.HW_STATUS: lambda gpu, _: _each(names.HW_STATE, {health.value: health is gpu.health for health in Health}),
+    names.HW_ERRORS: lambda gpu, _: _each(names.ERROR_TYPE, gpu.errors),
+    names.GPU_UTILIZATION: lambda gpu, _: [(gpu.status.utilization, {names.HW_GPU_TASK: "general"})],
+    names.GPU_MEMORY_USAGE: lambda gpu, _: _one(gpu.status.memory_used_bytes),
+    names.GPU_MEMORY_LIMIT: lambda gpu, _: _one(gpu.status.memory_total_bytes),
+    names.GPU_MEMORY_UTILIZATION: _memory_utilization,
+    names.GPU_TENSOR_UTILIZATION: lambda gpu, _: _one(gpu.status.tensor_utilization),
+    names.GPU_POWER_LIMIT: lambda gpu, _: _one(gpu.status.power_limit_w),
+    names.GPU_CLOCK: lambda gpu, _: _each(names.CLOCK_DOMAIN, gpu.status.clocks_hz),
+    names.GPU_THROTTLED: lambda gpu, _: _each(names.REASON, gpu.status.throttled),
+    names.GPU_PCIE_GENERATION: lambda gpu, _: _one(gpu.status.pcie_generation),
+    names.GPU_POWER_DEVIATION: _power_deviation,
+    names.SAMPLER_ERRORS: lambda gpu, _: _one(gpu.failed_reads),
+}

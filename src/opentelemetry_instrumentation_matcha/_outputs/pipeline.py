@@ -1,0 +1,201 @@
+"""The pipeline gives each measured span to every output, and keeps a failure in one from costing the others."""
+
+from __future__ import annotations
+
+import operator
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, NamedTuple, Protocol
+
+from .. import _semconv as names
+from .._job.launchers import attempt
+from .._job.process import JobProcess
+from .._log import report_bug
+from .._meter.accounts import RunTotals
+from .._meter.devices import JobDevices
+from .._meter.window import Measurement
+from .._semconv import MOST_VALUES, Attributes, StepSource
+
+if TYPE_CHECKING:
+    from opentelemetry.context import Context
+
+    from .span_queue import PendingSpan
+
+
+class SpanIds(NamedTuple):
+    """Where a span stands in its trace."""
+
+    trace_id: int
+    span_id: int
+    parent_id: int | None = None
+    is_sampled: bool = True
+
+
+@dataclass(slots=True)
+class Steps:
+    """The steps that one span holds. There are several only if they came too fast to have a span each."""
+
+    last: int  # its number
+    count: int
+    source: StepSource
+    is_warmup: bool = False
+    durations_s: Sequence[float] = ()  # of those that go in the histograms
+    values: Mapping[str, float] = field(default_factory=dict)  # what the job logged
+    tokens: int | None = None
+
+
+class PhaseUse(NamedTuple):
+    """What the phases of one name used."""
+
+    name: str
+    energy_j: float
+    error_j: float  # added up as it is, since the spans of one name err the same way
+    duration_s: float
+    spans: int
+
+    def plus(self, other: PhaseUse) -> PhaseUse:
+        """Add another use of the same name."""
+        return PhaseUse(self.name, *map(operator.add, self[1:], other[1:]))
+
+
+@dataclass(slots=True)
+class MeasuredSpan:
+    """A step, a phase or any other stretch of the job, with its settled measurement."""
+
+    name: str
+    role: str  # "step", "phase" or "other"
+    measurement: Measurement
+    start_ns: int
+    end_ns: int
+    context: Context | None = None  # the job's own, when it ended
+    ids: SpanIds | None = None  # set by the span output, which comes first; None if there is no tracer
+    # Of a step:
+    steps: Steps | None = None
+    children: Sequence[MeasuredSpan] = ()  # its automatic phases
+    phases: Sequence[PhaseUse] = ()  # its energy by phase
+    # Of a span that the job made itself:
+    pending: PendingSpan | None = None
+    scope: str | None = None
+    kind: str | None = None  # unless it is INTERNAL
+    host_duration_s: float | None = None  # if it was moved to the GPU's clock
+
+
+class LoggedValues(NamedTuple):
+    """Values that the job has just logged, such as its loss."""
+
+    values: Mapping[str, float]
+    time_ns: int
+    has_step: bool  # whether they will also come with their step's span
+    last_step: int | None = None
+    tokens: int | None = None
+
+
+@dataclass(slots=True)
+class MeasuredRun:
+    """A run that has ended."""
+
+    totals: RunTotals
+    end_ns: int
+    is_worth_reporting: bool = True  # every Python program that is instrumented has a run, but few use a GPU
+    exit_code: int | None = None
+    ids: SpanIds | None = None
+
+
+class Output(Protocol):
+    """Somewhere that measurements go. A subclass overrides what it needs.
+
+    The first two methods are called on the settling task, and must not wait.
+    """
+
+    def add_span(self, span: MeasuredSpan) -> None:
+        """Take a settled span. Spans come in the order in which they ended."""
+        return
+
+    def add_values(self, logged: LoggedValues) -> None:
+        """Take values as they are logged, without waiting for their step."""
+        return
+
+    def finish(self, run: MeasuredRun | None) -> None:
+        """Take the end of the run, or None if its totals could not be had in time."""
+        return
+
+
+class Pipeline:
+    """The outputs of one process's part of a run."""
+
+    def __init__(self) -> None:
+        self.outputs: list[Output] = []
+        self.latest_values: dict[str, float] = {}
+
+    def add_span(self, span: MeasuredSpan) -> None:
+        """Give every output a settled span."""
+        self._tell_each("add_span", span)
+
+    def add_values(self, logged: LoggedValues) -> None:
+        """Keep the latest of each value, and give them to every output."""
+        for name, value in logged.values.items():
+            if name in self.latest_values or len(self.latest_values) < MOST_VALUES:
+                self.latest_values[name] = value
+        self._tell_each("add_values", logged)
+
+    def finish(self, run: MeasuredRun | None) -> None:
+        """Tell every output that the run has ended."""
+        self._tell_each("finish", run)
+
+    def _tell_each(self, method: str, argument: object) -> None:
+        for output in self.outputs.copy():
+            try:
+                getattr(output, method)(argument)
+            except Exception as error:  # noqa: BLE001
+                report_bug(f"writing to {type(output).__name__}", error)
+
+
+class RunAttributes:
+    """The attributes that say whose a span or a metric is."""
+
+    def __init__(self, process: JobProcess, devices: JobDevices) -> None:
+        self.of_run: Attributes = {names.RUN_ID: process.run_id}
+        self.of_run |= {names.LABEL_PREFIX + key: value for key, value in process.labels.items()}
+        self.attempt = attempt(os.environ)
+        self._devices = devices
+
+    def of_process(self) -> Attributes:
+        """Return the run's attributes with the attempt and the rank, which may become known late."""
+        attributes = dict(self.of_run)
+        if (rank := self._devices.rank) is not None:
+            attributes[names.RANK] = rank
+        if self.attempt is not None:
+            attributes[names.ATTEMPT] = self.attempt
+        return attributes
+
+
+class StepTotals:
+    """The sums over a run's steps. The figures per step and per token leave out warm-up steps."""
+
+    def __init__(self) -> None:
+        self.steps = 0
+        self.tokens: int | None = None
+        self._measured_steps = self._measured_tokens = 0
+        self._steps_j = self._tokens_j = 0.0
+
+    def add(self, span: MeasuredSpan) -> None:
+        """Count a span's steps, if it holds any."""
+        if not (steps := span.steps):
+            return
+        self.steps += steps.count
+        if steps.tokens is not None:
+            self.tokens = (self.tokens or 0) + steps.tokens
+        if not steps.is_warmup and (joules := span.measurement.energy_j) is not None:
+            self._measured_steps += steps.count
+            self._steps_j += joules
+            self._measured_tokens += steps.tokens or 0
+            self._tokens_j += joules if steps.tokens else 0.0
+
+    @property
+    def energy_per_step_j(self) -> float | None:
+        return self._steps_j / self._measured_steps if self._measured_steps else None
+
+    @property
+    def energy_per_token_j(self) -> float | None:
+        return self._tokens_j / self._measured_tokens if self._measured_tokens else None

@@ -1,0 +1,172 @@
+"""One process's part of a run: its meter, its step tracker and its outputs, wired together. Start reading here."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
+
+from .._devices.base import Backend
+from .._job.notices import send_notice
+from .._job.process import JobProcess, Role
+from .._log import Contained
+from .._meter.accounts import RunTotals
+from .._meter.clock import Clock
+from .._meter.devices import JobDevices
+from .._meter.gpu_clock import Boundaries, GpuClockBoundaries, SyncedBoundaries
+from .._meter.meter import Meter
+from .._outputs.pipeline import MeasuredRun, Pipeline, RunAttributes
+from .._outputs.run_file import ProcessDescription, RunFileOutput
+from .._outputs.span_queue import SpanQueue
+from .._outputs.spans import SpanOutput
+from .._outputs.summary import SummaryOutput
+from .._records.destination import Destination
+from .._steps.optimizer import OptimizerSteps
+from .._steps.tracker import StepTracker
+from .exit import last_exports
+from .providers import Providers
+from .settings import Settings
+
+if TYPE_CHECKING:
+    from .kernel_capture import KernelCapture
+
+_USUAL_INTERVAL_MS = 100  # usematcha's default, which the run file gives where none was asked for
+
+
+class Run:
+    """Everything that measures in one process. None of it survives a fork, so a child builds its own.
+
+    Args:
+        command: The job's command line.
+        stream: Where records go if no setting names a run file.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        process: JobProcess,
+        command: Sequence[str],
+        clock: Clock,
+        backends: Callable[[], Sequence[Backend]],
+        providers: Providers,
+        stream: Destination | None,
+    ) -> None:
+        self.settings = settings
+        self.process = process
+        self.has_session = False
+        self._command = command
+        self._providers = providers
+        self._finishing = threading.Lock()
+
+        devices = JobDevices(
+            process,
+            backends,
+            clock,
+            gpus=settings.gpus,
+            read_interval_s=settings.read_interval_s,
+            has_stepped=lambda: self.tracker.has_stepped,
+        )
+        meter = self.meter = Meter(devices, clock, _boundaries(settings.clock, clock, devices), settings.tariff)
+        self.pipeline = Pipeline()
+        self.tracker: StepTracker = StepTracker(
+            meter, self.pipeline, settings.max_spans_per_second, has_phases=settings.phases
+        )
+        self.optimizer_steps = OptimizerSteps(self.tracker)
+        if not settings.auto_steps:  # the optimizer may still be watched for its phase
+            self.tracker.mute_optimizer()
+        if process.role is Role.DESCENDANT:
+            meter.on_pass.append(self._tell_owner_of_steps)
+
+        self.attributes = RunAttributes(process, devices)
+        self.span_queue = SpanQueue(clock, providers.have_room)
+        meter.on_start.append(self.span_queue.start)
+        self.spans = SpanOutput(process, meter, self.attributes, self.span_queue, self.makes_step_spans)
+        self.file = self._open_file(process.output or stream)
+        self._kernels = self._capture_kernels() if settings.kernels else None
+        # In this order, since the spans get the ids that the others record. Metrics and sessions join later.
+        outputs = [self.spans, self._kernels, self.file, SummaryOutput() if settings.summary else None]
+        self.pipeline.outputs += [output for output in outputs if output]
+
+    def makes_step_spans(self) -> bool:
+        """Say whether this rank's automatic steps get spans. Its rank may become known late."""
+        return self.settings.emits_step_spans(self.meter.devices.rank)
+
+    def describe(self) -> ProcessDescription:
+        """Describe this process for the first record of a run file."""
+        interval_s = self.settings.read_interval_s
+        return ProcessDescription(
+            self._command,
+            self.process.labels,
+            interval_ms=round(interval_s * 1e3) if interval_s < math.inf else _USUAL_INTERVAL_MS,
+            attempt=self.attributes.attempt,
+            start_ns=self.spans.began_ns,
+            run_ids=self.spans.run_ids,
+            resource=getattr(getattr(self._providers.tracer_provider, "resource", None), "attributes", {}),
+        )
+
+    def flush(self, timeout_s: float) -> bool:
+        """Give the job's processors every span that has ended, and say whether that was done in time."""
+        if self.span_queue.is_own_thread() or self.meter.is_settling_thread():  # one of those processors is asking
+            return True
+        deadline = self.meter.clock.now() + timeout_s
+        is_settled = self.meter.flush(timeout_s)
+        return self.span_queue.flush(deadline - self.meter.clock.now()) and is_settled
+
+    def finish(self, exit_code: int | None = None) -> RunTotals | None:
+        """End the run: deliver what is held, and report the totals. Only the first call does anything."""
+        if not self._finishing.acquire(blocking=False):
+            return None
+        totals = ended = None
+        with Contained("ending the run"):
+            self.process.remove_from_environment(os.environ)
+            if self._kernels:
+                self._kernels.stop()
+            if totals := self.meter.finish():
+                self.tracker.finish(totals.measurement.end)
+                end_ns = self.meter.wall.unix_ns(totals.measurement.end)
+                ended = MeasuredRun(totals, end_ns, self._is_worth_reporting(totals), exit_code)
+        self.pipeline.finish(ended)
+        with Contained("passing on the last spans"):
+            self.span_queue.close()
+        if self.file:
+            last_exports.run_file = self.file.saved_to
+        return totals
+
+    def abandon(self) -> None:
+        """Stop in a forked child, and leave all that was under way to the parent."""
+        self.meter.abandon()
+        self.span_queue.abandon()
+
+    def _open_file(self, output: str | Destination | None) -> RunFileOutput | None:
+        if not output:
+            return None
+        is_descendant, meter = self.process.role is Role.DESCENDANT, self.meter
+        file = RunFileOutput(output, self.process.run_id, meter, meter.run, self.describe, is_descendant=is_descendant)
+        meter.on_start.append(file.start)
+        return file
+
+    def _capture_kernels(self) -> KernelCapture | None:
+        with Contained("setting up KERNELS"):
+            from .kernel_capture import KernelCapture
+
+            return KernelCapture(self)
+        return None
+
+    def _is_worth_reporting(self, totals: RunTotals) -> bool:
+        if self.process.role is Role.DESCENDANT:
+            return bool(totals.measurement.gpus)
+        return self.tracker.has_stepped or self.has_session or totals.saw_activity or self.process.only_starts_the_job
+
+    def _tell_owner_of_steps(self, now: float, flushing: bool) -> None:
+        """So that `matcha wrap` does not count the same steps again from the log."""
+        if self.tracker.has_stepped:
+            self.meter.on_pass.remove(self._tell_owner_of_steps)
+            send_notice(self.process, "steps")
+
+
+def _boundaries(setting: str, clock: Clock, devices: JobDevices) -> Boundaries:
+    if setting == "host":
+        return Boundaries(clock)
+    return SyncedBoundaries(clock) if setting == "sync" else GpuClockBoundaries(clock, devices.torch)

@@ -1,0 +1,323 @@
+"""The PHASES setting: divides a PyTorch step into loading data, the forward and backward passes, and the update."""
+
+from __future__ import annotations
+
+import enum
+import functools
+import math
+import sys
+import threading
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from .._energy.schedule import Activity
+from .._log import Contained, warn_once
+from .._meter.window import Measurement, Timing, Window
+from .._patches import Patches
+from .._semconv import BACKWARD_SPAN, DATA_SPAN, FORWARD_SPAN, OPTIMIZER_SPAN
+from .phase_energy import PhaseEnergy
+from .rate import TokenBucket
+from .tracker import StepTracker
+
+# No sensor can tell phases apart that are shorter than a millisecond, so a sustained flood of them is thinned.
+_MEASURED_PER_SECOND, _MEASURED_BURST = 1000, 10_000
+_UPDATES_BEFORE_WARNING = 10  # a few may come first, as when a checkpoint is loaded
+_BUILT, _LOADED, _BACKWARD = "update", "load", "backward"  # after which a forward pass may come
+
+_hooking = Contained("hooking PyTorch's phases")
+_noting = Contained("noting a phase")
+
+
+class _Doing(enum.Enum):
+    """What the training thread is in the middle of."""
+
+    UNKNOWN = enum.auto()  # what comes next will tell
+    LOADING = enum.auto()
+    FORWARD = enum.auto()
+    BACKWARD = enum.auto()
+
+
+class _Phase(Window):
+    """The window of a phase, which gets its name when it ends."""
+
+    def __init__(self, start: float, phases: PhaseEnergy) -> None:
+        super().__init__(start, Timing.MARKED)
+        self.name = ""
+        self._phases = phases
+
+    def settled(self, measurement: Measurement) -> None:
+        self._phases.add_automatic(self.name, measurement)
+
+
+class PhaseTracker:
+    """Turns what the training thread does into windows. It is the thread that last built or updated an optimizer."""
+
+    def __init__(self, tracker: StepTracker) -> None:
+        self._tracker = tracker
+        self._meter = tracker.meter
+        self._mark = tracker.meter.boundaries.mark_phase
+        self._rate = TokenBucket(_MEASURED_PER_SECOND, _MEASURED_BURST)
+        self._thread: int | None = None
+        self._doing = _Doing.UNKNOWN
+        self._open: _Phase | None = None
+        self._loaded_at: float | None = None
+        self._saw_backward = self._may_be_evaluating = False
+        self._unconfirmed: tuple[_Phase, float] | None = None  # the data of a pass with no gradients, and its end
+        self._updates_without_backward = 0.0
+
+    @property
+    def is_listening(self) -> bool:
+        """Whether the calling thread's doings count. Whatever runs inside the backward pass is part of it."""
+        return threading.get_ident() == self._thread and not (self.is_in_backward or self._tracker.is_paused)
+
+    @property
+    def is_in_backward(self) -> bool:
+        return self._doing is _Doing.BACKWARD
+
+    @property
+    def awaits_forward(self) -> bool:
+        return self._doing in (_Doing.UNKNOWN, _Doing.LOADING)
+
+    def built(self) -> None:
+        """Note that an optimizer was built."""
+        self._thread = threading.get_ident()
+        if not self._open:
+            self._switch(self._mark(), None, _Doing.UNKNOWN)
+
+    def begin_loading(self) -> None:
+        """Note that a DataLoader is asked for a batch."""
+        if self._doing is not _Doing.LOADING:
+            is_forward = self._doing is _Doing.FORWARD and not self._may_be_evaluating
+            self._switch(self._mark(), FORWARD_SPAN if is_forward else None, _Doing.LOADING)
+            self._unconfirmed = None
+
+    def end_loading(self, *, has_batch: bool) -> None:
+        """Note that it has answered."""
+        if has_batch:
+            self._loaded_at = self._mark()
+        else:  # the epoch is over, and whatever comes next is no wait for data
+            self._switch(self._mark(), None if self._may_be_evaluating else DATA_SPAN, _Doing.UNKNOWN)
+
+    def begin_forward(self, *, has_gradients: bool) -> None:
+        """Note a model's call. With no gradients it is an evaluation, unless backward comes before the next batch."""
+        if self.awaits_forward:
+            time, self._may_be_evaluating, self._saw_backward = self._mark(), not has_gradients, False
+            self._unconfirmed = None if has_gradients or not self._open else (self._open, time)
+            self._switch(time, DATA_SPAN if has_gradients else None, _Doing.FORWARD)
+
+    def begin_backward(self) -> None:
+        """Note that the backward pass begins."""
+        if self._unconfirmed:
+            self._close(*self._unconfirmed, DATA_SPAN)
+        self._unconfirmed, self._may_be_evaluating = None, False
+        self._end_load(_Doing.FORWARD)  # no module was seen, as inside a compiled function
+        self._switch(self._mark(), FORWARD_SPAN, _Doing.BACKWARD)
+
+    def end_backward(self) -> None:
+        """Note that it has ended."""
+        self._saw_backward, self._updates_without_backward = True, -math.inf
+        self._switch(self._mark(), BACKWARD_SPAN, _Doing.UNKNOWN)
+
+    def updated(self, time: float) -> None:
+        """Note an optimizer's update. With no backward pass seen, there is no saying where it began."""
+        if self.is_in_backward or self._tracker.is_paused:
+            return
+        self._thread, self._unconfirmed = threading.get_ident(), None
+        if self._saw_backward:
+            self._end_load(_Doing.UNKNOWN)  # the next batch was fetched ahead of the update
+        self._saw_backward &= self._doing is _Doing.UNKNOWN
+        self._switch(time, OPTIMIZER_SPAN if self._saw_backward else None, _Doing.UNKNOWN)
+        self._updates_without_backward += 1
+        if self._updates_without_backward == _UPDATES_BEFORE_WARNING:
+            warn_once("phases", "PHASES has seen no call of backward(), so it cannot divide this job's steps")
+
+    def _end_load(self, doing: _Doing) -> None:
+        if self._doing is _Doing.LOADING and self._loaded_at:
+            self._switch(self._loaded_at, DATA_SPAN, doing)
+
+    def _switch(self, time: float, ended: str | None, doing: _Doing) -> None:
+        phase, self._open, self._doing, self._loaded_at = self._open, _Phase(time, self._tracker.phases), doing, None
+        self._meter.open(self._open)
+        if phase and ended:
+            self._close(phase, time, ended)
+
+    def _close(self, phase: _Phase, time: float, name: str) -> None:
+        if time <= phase.start:
+            return
+        if self._rate.take(1, time - phase.start):
+            phase.name, phase.activity = name, Activity(name, None, is_step=False)
+            self._meter.close(phase, time)
+        else:
+            self._meter.dropped["phase"] += 1
+
+
+class PhaseHooks:
+    """Sees PyTorch load a batch, call a model and run backward, without putting anything where Dynamo would trace it.
+
+    A hook on all modules slows each call and changes compiled graphs, so it is there only until one is called.
+    """
+
+    def __init__(self) -> None:
+        self._phases: PhaseTracker | None = None
+        self._patches = Patches()
+        self._wrappers: list[Callable[..., Any]] = []
+        self._call: Callable[..., Any] = _call
+        self._hook: Callable[[Any, object], None] | None = None
+        self._handle: Any = None
+        self._armed_after: str | None = None
+        self._traced_after: set[str] = set()  # where Dynamo came before any module, and the hook must stay away
+
+    def install(self) -> None:
+        """Hook torch now, or whenever the job imports it."""
+        self._patches.when_imported("torch", self._hook_torch)
+        self._patches.when_imported("torch._dynamo", self._hook_compiler)
+
+    def remove(self) -> None:
+        """Take the hooks out again."""
+        self.tell(None)
+        self._patches.undo()
+        if (callbacks := _compile_callbacks()) and self._note_compiling in callbacks:
+            callbacks.remove(self._note_compiling)
+
+    def tell(self, phases: PhaseTracker | None) -> None:
+        """Choose who is told, which changes after a fork."""
+        self._phases = phases
+        self._disarm()
+
+    def note_optimizer(self, updated_at: float | None) -> None:
+        """Note that an optimizer has made an update, or with None, that one has been built."""
+        if phases := self._phases:
+            if updated_at is None:
+                phases.built()
+            else:
+                phases.updated(updated_at)
+            self._arm(_BUILT)
+
+    def _hook_torch(self, torch: ModuleType) -> None:
+        if self._phases:
+            with _hooking:
+                self._hook = self._module_hook(torch.compiler.is_compiling)
+                loader = sys.modules["torch.utils.data.dataloader"]
+                self._wrap(loader.DataLoader, "__iter__", PhaseTracker.begin_loading, self._end_loading)
+                self._wrap(loader._BaseDataLoaderIter, "__next__", PhaseTracker.begin_loading, self._end_loading)
+                self._wrap(torch.autograd, "backward", PhaseTracker.begin_backward, self._end_backward)
+
+    def _hook_compiler(self, dynamo: ModuleType) -> None:
+        if self._phases:
+            with _hooking:
+                self._disarm()
+                self._call = dynamo.disable(_call)
+                self._wrap(dynamo.OptimizedModule, "__call__", _begin_forward, None)
+                dynamo.eval_frame.skip_code(self._wrappers[0].__code__)  # which all of them share
+                self._listen_to_compiler()
+                # `torch.compiler.reset()` forgets who listens.
+                self._surround(type(dynamo.callback_handler), "clear", after=self._listen_to_compiler)
+                # An export chooses what to trace by whether there are hooks, and fails if there are.
+                for name in "convert_frame", "functional_export":
+                    if hasattr(module := sys.modules.get(f"torch._dynamo.{name}"), "get_traced_fn"):
+                        self._surround(module, "get_traced_fn", before=self._disarm)
+
+    def _surround(
+        self, owner: Any, name: str, before: Callable[[], object] = bool, after: Callable[[], object] = bool
+    ) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def surrounded(*args: object, **kwargs: object) -> object:
+            _call(before)
+            result = original(*args, **kwargs)
+            _call(after)
+            return result
+
+        self._patches.replace(owner, name, surrounded)
+
+    def _module_hook(self, is_compiling: Callable[[], bool]) -> Callable[[Any, object], None]:
+        def hook(module: Any, inputs: object) -> None:
+            if not is_compiling():  # a trace that we were not told of must find nothing here
+                self._call(self._note_module, module)
+
+        return hook
+
+    def _wrap(
+        self,
+        owner: Any,
+        name: str,
+        begin: Callable[[PhaseTracker], None],
+        end: Callable[[PhaseTracker, bool], None] | None,
+    ) -> None:
+        original, is_compiling = getattr(owner, name), sys.modules["torch"].compiler.is_compiling
+
+        @functools.wraps(original)
+        def watched(*args: object, **kwargs: object) -> object:
+            phases = None if is_compiling() else self._call(self._listener, begin)
+            has_returned = False
+            try:
+                result = original(*args, **kwargs)
+                has_returned = True
+                return result
+            finally:
+                if phases and end:
+                    self._call(end, phases, has_returned)
+
+        self._wrappers.append(watched)
+        self._patches.replace(owner, name, watched)
+
+    def _listener(self, begin: Callable[[PhaseTracker], None]) -> PhaseTracker | None:
+        if (phases := self._phases) and phases.is_listening:
+            self._disarm()
+            begin(phases)
+            return phases
+        return None
+
+    def _end_loading(self, phases: PhaseTracker, has_returned: bool) -> None:
+        phases.end_loading(has_batch=has_returned)
+        self._arm(_LOADED)
+
+    def _end_backward(self, phases: PhaseTracker, has_returned: bool) -> None:
+        phases.end_backward()
+        self._arm(_BACKWARD)
+
+    def _note_module(self, module: Any) -> None:
+        if next(module.parameters(), None) is not None:  # transforms and metrics are modules too
+            self._listener(_begin_forward)
+
+    def _arm(self, after: str) -> None:
+        if not (self._phases and self._phases.is_listening and self._phases.awaits_forward):
+            return
+        self._disarm()
+        self._armed_after = after
+        if self._hook and after not in self._traced_after and self._listen_to_compiler():
+            self._handle = sys.modules["torch.nn.modules.module"].register_module_forward_pre_hook(self._hook)
+
+    def _disarm(self) -> None:
+        if handle := self._handle:
+            self._handle = None
+            handle.remove()
+
+    def _listen_to_compiler(self) -> bool:
+        """Say whether we would hear of a compilation in time."""
+        callbacks = _compile_callbacks()
+        if self._phases and callbacks is not None and self._note_compiling not in callbacks:
+            callbacks.append(self._note_compiling)
+        return callbacks is not None or "torch._dynamo" not in sys.modules
+
+    def _note_compiling(self, *_: object) -> None:
+        with _noting:
+            self._disarm()
+            if self._phases and self._phases.awaits_forward:
+                self._traced_after |= {self._armed_after} if self._armed_after else {_BUILT, _LOADED, _BACKWARD}
+
+
+def _begin_forward(phases: PhaseTracker) -> None:
+    phases.begin_forward(has_gradients=sys.modules["torch"].is_grad_enabled())
+
+
+def _call(function: Callable[..., Any], *args: object) -> Any:
+    with _noting:
+        return function(*args)
+    return None
+
+
+def _compile_callbacks() -> list[Callable[..., None]] | None:
+    return getattr(getattr(sys.modules.get("torch._dynamo"), "callback_handler", None), "start_callbacks", None)

@@ -1,0 +1,159 @@
+"""The values that a job records, such as its loss: made plain numbers at once, and kept until their step is settled."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import math
+import numbers
+import re
+import sys
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from .._log import warn_once
+from .._meter.sensor import drain
+from .._semconv import MOST_VALUES
+
+TOKENS = "tokens"
+"""The one value that adds up within a step. Of any other, the last counts."""
+
+_MOST_WAITING = 100_000  # ten seconds of calls at 10,000 a second
+_OVERDUE_S = 10.0  # twice the time that settling takes, so an older value's step must still be open
+_LONGEST_NAME = 64
+_UNSAFE = re.compile(r"[^a-z0-9_]+")
+_NEW_LOOP: Mapping[str, float] = {}  # stands in the log where a loop began
+
+
+class Recorded(NamedTuple):
+    """The values of one call."""
+
+    values: Mapping[str, float]
+    time: float
+    moment: float | None  # any moment inside their step, or None if they have no step
+
+
+class ValueLog:
+    """Matches values to steps by time. The job's threads add to it, and the settling task takes from it."""
+
+    def __init__(self, dropped: dict[str, int]) -> None:
+        self.tokens = 0  # all that have been recorded so far
+        self.open_steps = 0  # of those that the job marks itself
+        self.last_step_end = -math.inf  # in the current loop, from any source
+        self._dropped = dropped
+        self._new: deque[Recorded] = deque()
+        self._comes_before_end: dict[str, bool] = {}  # for each name, whether it is recorded before its step ends
+        self._next_step_seen_at = -math.inf
+        # The rest belongs to the settling task.
+        self._waiting: list[tuple[float, int, Mapping[str, float]]] = []  # a heap, by moment
+        self._order = itertools.count()
+        self._gpu_progress: deque[tuple[float, float]] = deque()
+        self._merged: dict[str, float] = {}
+        self._taken_until = -math.inf
+
+    def forget_order(self) -> None:
+        """Forget where in a step each name is recorded, since a new loop may be written otherwise."""
+        self.last_step_end, self._comes_before_end = -math.inf, {}
+
+    def begin_loop(self, now: float) -> None:
+        """Note that a loop begins, so that what is still waiting belongs to none of its steps."""
+        self.forget_order()
+        if len(self._new) < _MOST_WAITING:
+            self._new.append(Recorded(_NEW_LOOP, now, now))
+
+    def add_to_current_step(self, values: Mapping[str, float], now: float) -> None:
+        """Add values to the open step. A name first seen just after a step's end keeps going to the step just ended."""
+        if self.open_steps:
+            self.add(values, now, moment=now)
+            return
+        comes_before_end = self._comes_before_end
+        if self.last_step_end == -math.inf or any(map(comes_before_end.get, values)):
+            self._next_step_seen_at = now
+        has_begun = self._next_step_seen_at > self.last_step_end  # the next step, as far as its values show
+        if len(comes_before_end) <= MOST_VALUES:
+            for name in values:
+                comes_before_end.setdefault(name, has_begun)
+        for is_early, moment in ((True, now), (False, self.last_step_end)):
+            if part := {name: v for name, v in values.items() if comes_before_end.get(name, has_begun) is is_early}:
+                self.add(part, now, moment)
+
+    def add(self, values: Mapping[str, float], now: float, moment: float | None) -> None:
+        """Add values to the step that holds a moment, or to none."""
+        if len(self._new) + len(self._waiting) >= _MOST_WAITING:
+            self._dropped["value"] += 1
+        elif values:
+            self.tokens += int(values.get(TOKENS, 0))
+            self._new.append(Recorded(values, now, moment))
+
+    def take_new(self) -> Iterator[Recorded]:
+        """Yield what was recorded since the last call. Values that come too late for their step have no moment."""
+        for recorded in drain(self._new):
+            if recorded.moment is None or recorded.moment <= self._taken_until:
+                yield recorded._replace(moment=None)
+            else:
+                heapq.heappush(self._waiting, (recorded.moment, next(self._order), recorded.values))
+                yield recorded
+
+    def merge_overdue(self, now: float, gpu_reached: float) -> None:
+        """Merge old values, to keep memory flat in a long step. The GPU has reached the boundaries up to a time."""
+        self._gpu_progress.append((now, min(now, gpu_reached)))
+        while self._gpu_progress[0][0] <= now - _OVERDUE_S:
+            self._merge(self._gpu_progress.popleft()[1])
+
+    def take(self, step_end: float) -> dict[str, float]:
+        """Return the values of the step that ends then."""
+        self._taken_until = max(self._taken_until, step_end)
+        self._merge(step_end)
+        taken, self._merged = self._merged, {}
+        return taken
+
+    def _merge(self, until: float) -> None:
+        merged = self._merged
+        while self._waiting and self._waiting[0][0] <= until:
+            if (values := heapq.heappop(self._waiting)[2]) is _NEW_LOOP:
+                merged.clear()
+            for name, value in values.items():
+                if name == TOKENS:
+                    merged[name] = merged.get(name, 0) + value
+                elif name in merged or len(merged) - (TOKENS in merged) < MOST_VALUES:
+                    merged[name] = value
+
+
+def plain_values(values: Mapping[Any, object], *, warn: bool) -> dict[str, float]:
+    """Return the finite numbers, under names that every back end accepts, without ever waiting for a device."""
+    plain = {}
+    for key, value in itertools.islice(values.items(), 4 * MOST_VALUES):
+        name = _UNSAFE.sub("_", str(key).lower()).strip("_")[:_LONGEST_NAME]
+        number = None if value is None else _number(value)
+        if name and number is not None and math.isfinite(number) and (name != TOKENS or 0 <= number < 2**53):
+            plain[name] = round(number) if name == TOKENS else number
+        elif warn and value is not None and number is None:
+            warn_once(
+                "record",
+                f"record() leaves out {name}, a {type(value).__name__}: it takes single numbers, and never waits for "
+                "a device. Pass value.item() where you already read it",
+            )
+    return plain
+
+
+def _number(value: Any) -> float | None:
+    with contextlib.suppress(Exception):  # it may hold several numbers, or none
+        if isinstance(value, numbers.Real):
+            return float(value)
+        if _is_at_hand(value):
+            return float(value.item())
+    return None
+
+
+def _is_at_hand(value: Any) -> bool:
+    if _is(value, "torch", "Tensor"):
+        return bool(value.device.type == "cpu" and not value.is_cuda)
+    if _is(value, "jax", "Array"):
+        return bool(value.is_ready())
+    return _is(value, "numpy", "ndarray") or _is(value, "numpy", "generic")
+
+
+def _is(value: object, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
