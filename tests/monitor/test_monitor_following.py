@@ -131,6 +131,11 @@ def test_a_step_with_no_sound_energy_shows_none(path, fields):
     assert figures(following(write(path, Recording().step(10.0).step(20.0, **fields)))()) == (2, None)
 
 
+def test_a_step_that_ends_before_it_starts_has_no_duration(path):
+    found = following(write(path, Recording().step(10.0, duration_s=-60.0)))()
+    assert (found.state, found.step, found.step_duration_s) == ("running", 1, None)
+
+
 @pytest.mark.parametrize("usematcha", [False, True])
 def test_an_earlier_run_under_the_same_id_is_left_behind(path, usematcha):
     earlier = Recording(gpus=(0, 1), usematcha=usematcha).steps(5, 10.0).end()

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 
 from .._devices.backends import HOST_BACKEND, choose_backends, hardware_backends, why_absent
 from .._devices.base import Backend, Device, Identity, LostError, UnsupportedError, find_device
+from .._log import captured_warnings
 from .._meter.devices import INDICES_PER_VENDOR
 from .._runtime.settings import Settings
 from . import sensors
 from .calls import BackgroundCall, NoAnswerError
-from .findings import Finding, advice, captured_warnings, describe, problem
+from .findings import Finding, advice, describe, problem
 
 _OPEN_S = 10.0  # without persistence mode, a driver wakes each GPU in turn
 _ANSWER_S = 3.0  # a healthy device answers in milliseconds

@@ -23,9 +23,10 @@ from packaging.version import InvalidVersion, Version
 
 from .. import environment_variables
 from .._hints import OURS, pip
+from .._log import captured_warnings
 from .._runtime.settings import read_settings
 from .._upload.exporters import sdk_is_disabled
-from .findings import Finding, advice, captured_warnings, problem, without_secrets
+from .findings import Finding, advice, problem, without_secrets
 
 _ESSENTIAL_PACKAGES = ("opentelemetry-api", "opentelemetry-sdk", "opentelemetry-instrumentation")
 _LISTED_PACKAGES = (OURS, *_ESSENTIAL_PACKAGES, "opentelemetry-distro", "opentelemetry-exporter-otlp")

@@ -1,16 +1,12 @@
-"""What the doctor tells its user, and how it quotes errors and warnings without giving secrets away."""
+"""What the doctor tells its user, and how it quotes errors without giving secrets away."""
 
 from __future__ import annotations
 
-import contextlib
-import logging
 import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 from urllib.parse import unquote
-
-from .._log import forget_warnings
 
 _SHORTEST_SECRET = 4  # hiding every "1" would garble a message and protect nothing
 
@@ -57,21 +53,3 @@ def _secrets() -> Iterator[str]:
         elif name.startswith("OTEL_") and name.endswith("_ENDPOINT"):
             yield from re.split("[:/]", value.rpartition("@")[0].split("://", 1)[-1])
             yield from (pair.split("=", 1)[-1] for pair in value.partition("?")[2].split("&"))
-
-
-@contextlib.contextmanager
-def captured_warnings() -> Iterator[list[str]]:
-    """Collect the warnings that a job would have been given, in place of printing them."""
-    warnings: list[str] = []
-
-    def capture(record: logging.LogRecord) -> bool:
-        warnings.append(record.getMessage().removeprefix("matcha: "))
-        return False
-
-    logger = logging.getLogger("opentelemetry_instrumentation_matcha")
-    forget_warnings()
-    logger.addFilter(capture)
-    try:
-        yield warnings
-    finally:
-        logger.removeFilter(capture)

@@ -14,10 +14,9 @@ from .._devices.base import Backend, Details, LostError, UnsupportedError, find_
 from .._energy.curve import GAP_S
 from .._job.gpus import describe_problems
 from .._messages import CommandError
+from .._meter.accounts import DeviceAccount, Health
 from .._meter.clock import Clock
 from .._meter.devices import INDICES_PER_VENDOR, Discovery, discover
-from .._meter.reports import Health
-from .._meter.reports import _GpuAccount as DeviceAccount
 from .._meter.sensor import Sensor
 from .snapshot import Gpu, Problem
 

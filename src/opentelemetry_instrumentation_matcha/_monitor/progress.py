@@ -101,7 +101,7 @@ class Progress:
         age_s = max(0.0, now - max(process.wrote_at for process in processes))
         owners = [process for process in processes if process.has_totals]
         stepping = [process for process in processes if process.steps]
-        silence_s = _SILENCE_S + 2 * max((process.last_step.duration_s or 0.0 for process in stepping), default=0.0)
+        silence_s = _SILENCE_S + 2 * max((_duration_s(process.last_step) for process in stepping), default=0.0)
         is_finished = owners and all(owner.finished for owner in owners)
         run = Run("finished" if is_finished else "silent" if age_s > silence_s else "running", None, run_id, age_s)
         if not stepping:
@@ -145,7 +145,7 @@ def _with_step_figures(run: Run, stepping: Sequence[_Process]) -> Run:
     return run._replace(
         energy_per_step_j=sum(joules) if is_whole else None,
         step_gpus=len(gpus) if is_whole else None,
-        step_duration_s=max((step.duration_s or 0.0) / _count(step) for step in steps) or None,
+        step_duration_s=max(_duration_s(step) / _count(step) for step in steps) or None,
         train_metrics={name: value for name, value in logged.items() if math.isfinite(value)},
         gpu_keys=frozenset(gpus),
     )
@@ -162,6 +162,10 @@ def _joules_per_step(step: StepRecord | None, index: int, process: _Process) -> 
 
 def _number(step: StepRecord) -> int:
     return step.step or 0  # only numbered steps are kept
+
+
+def _duration_s(step: StepRecord) -> float:
+    return max(step.duration_s or 0.0, 0.0)  # a job can end a span of its own before its start
 
 
 def _count(step: StepRecord) -> int:

@@ -12,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Literal
 
-from ..._doctor.findings import captured_warnings
+from ..._log import captured_warnings
 from ..._messages import CommandError, say
 from ..._monitor.monitor import Monitor
 from ..._monitor.snapshot import Snapshot
