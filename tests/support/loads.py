@@ -6,12 +6,17 @@ import statistics
 from collections import defaultdict
 from typing import NamedTuple
 
+import opentelemetry_instrumentation_matcha as matcha
+
 from .bench import ENERGY
 from .nvml import IDLE_W, Board
 
 ERROR = "matcha.energy_error_j"
 STALLS = [("compute", 0.12, 650), ("wait", 0.04, 130)]
 FOUR = [("load", 0.012, 130), ("forward", 0.025, 560), ("backward", 0.05, 680), ("update", 0.008, 380)]
+SLOW = [("data", 0.3, 100), ("forward", 0.5, 550), ("backward", 1.0, 680), ("update", 0.03, 350)]
+RARE = [("a", 0.6, 650), ("b", 0.25, 140), ("c", 0.02, 400)]
+QUICK = [("compute", 0.006, 650), ("wait", 0.003, 250)]
 REPLAY = Board(0.001, usage_window_s=0.001, gain=1, has_counter=0)
 """Shows a recording as it is."""
 
@@ -27,6 +32,40 @@ def run_phases(bench, phases, seconds, *, jitter=0.1, noise=0.02, marked=True):
                     length_s = phase_s * bench.random.uniform(1 - jitter, 1 + jitter)
                     bench.work(length_s, watts * level * bench.random.gauss(1, noise))
     bench.host.draw(IDLE_W)
+
+
+def vary(bench, seconds):
+    return seconds * bench.random.uniform(0.9, 1.1)
+
+
+def run_shaped(bench, steps):
+    """A wait, and then a span whose power changes within it."""
+    for _ in range(steps):
+        bench.span("wait", vary(bench, 0.03), 130)
+        with bench.tracer.start_as_current_span("compute"):
+            for seconds, watts in (0.04, 560), (0.08, 690), (0.015, 380):
+                bench.work(vary(bench, seconds), watts)
+
+
+def run_late_starts(bench, steps, between_s, starting_s):
+    """Steps whose work starts a little after their span does, as on a GPU that runs behind."""
+    for _ in range(steps):
+        bench.work(between_s * bench.random.uniform(0.5, 1.5), IDLE_W)
+        with bench.tracer.start_as_current_span("step"):
+            bench.work(starting_s)
+            bench.work(bench.random.uniform(0.04, 0.14), bench.random.gauss(620, 20))
+
+
+def run_session(bench, steps):
+    """Steps of a session. Returns the session, and each step's estimate with its true energy."""
+    results = []
+    with matcha.session() as session:
+        for number in range(steps):
+            start = bench.clock.time_ns()
+            session.step_begin()
+            bench.work(0.1, (500 + 50 * math.sin(number / 10)) * bench.random.gauss(1, 0.02))
+            results.append((session.step_end(number), bench.host.true_j(start, bench.clock.time_ns())))
+    return session, results
 
 
 def replay(bench, recording):

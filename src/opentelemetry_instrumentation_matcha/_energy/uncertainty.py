@@ -32,38 +32,40 @@ _LAG_WITHOUT_STEPS_S = 1.0  # a guess, for a job that has shown no step to go by
 class Weights(NamedTuple):
     """How much each term of the stated error counts. Raising any of them widens it, and none affects the energy.
 
-    benchmarks/error_weights.py finds the least value of each that covers the truth on the simulated boards.
+    They were set on simulated sensors and on recordings of real ones. benchmarks/error_weights.py finds the least
+    value of each that covers the truth on the simulated boards, and lists the loads on which the error falls short.
+    Those marked as margins can each be 0 there with no loss, so it cannot determine them.
     """
 
     # Power that varies between readings, as multiples of the readings' roughness or of a fit's residuals.
     white: float = 0.9
     walk: float = 0.02
     fitted_white: float = 1.2
-    fitted_walk: float = 0.25
-    averaged_walk: float = 0.1  # for each further reading that the sensor's window reaches over
+    fitted_walk: float = 0.25  # (margin)
+    averaged_walk: float = 0.1  # for each further reading that the sensor's window reaches over (margin)
     sparse_variance: float = 1.4  # a factor on all of these, for a sensor that looks seldom
     most_unseen: float = 10.0  # how many times more a brief span's power may vary than the readings show
 
     # The power of a name.
     resolved: float = 1.5  # a span this many resolutions long leaves its whole mark on the readings
-    brief: float = 5.0  # how spans of fewer resolutions than this vary is lost among their neighbours
-    rare_share: float = 0.2  # of the time, below which a name counts as rare
-    rare_spread: float = 0.03  # how much a rare, brief name's power varies
+    brief: float = 5.0  # how spans of fewer resolutions than this vary is lost among their neighbours (margin)
+    rare_share: float = 0.2  # of the time, below which a name counts as rare (margin)
+    rare_spread: float = 0.03  # how much a rare, brief name's power varies (margin)
     sparse_bias: float = 2.5  # a factor on the variance of the fitted powers, for a sensor that looks seldom
     sparse_shared: float = 0.015  # the error that so few readings leave in all of a run's spans
 
     # Timing.
     edge: float = 0.15  # in resolutions, how far an integrated change of power may be misplaced
     fitted_edge: float = 3.0  # the sensor sees only some edges, and the fit hides part of what it does see
-    poll_timing: float = 1.0  # the part of a brief span's contrast that loosely timed polls may misplace
-    poll_shared: float = 0.011  # the error that they leave in all spans
+    poll_timing: float = 1.0  # the part of a brief span's contrast that loosely timed polls may misplace (margin)
+    poll_shared: float = 0.011  # the error that they leave in all spans (margin)
 
     # The scale.
     gain: float = 0.6  # of the calibration's own deviation
-    correction: float = 0.7  # of the correction that steering made
+    correction: float = 0.7  # of the correction that steering made (margin)
     staleness: float = 0.4  # of the energy at peak power over the counter's age
     steering_s: float = 2.0  # how long the total can stray before the counter steers it back
-    polled_steering_s: float = 4.0  # the same, when only the readings' integral does
+    polled_steering_s: float = 4.0  # the same, when only the readings' integral does (margin)
     least: float = 0.0035  # of any figure: reading a counter can cost it about this part of its energy
     least_estimate: float = 0.03  # of the part of an estimate that no reading covers yet
 
