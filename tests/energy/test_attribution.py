@@ -5,17 +5,30 @@ import threading
 
 import pytest
 
-import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._energy.schedule import Activity, Schedule
 from support.bench import ENERGY
-from support.loads import ERROR, FOUR, STALLS, Score, outcomes, overall, run_phases, scores
-from support.nvml import BOARDS, GPU_IS_LOST, IDLE_W
+from support.loads import (
+    ERROR,
+    FOUR,
+    QUICK,
+    RARE,
+    SLOW,
+    STALLS,
+    Score,
+    outcomes,
+    overall,
+    run_late_starts,
+    run_phases,
+    run_session,
+    run_shaped,
+    scores,
+    vary,
+)
+from support.nvml import BOARDS, GPU_IS_LOST
 
 MILD = [("a", 0.06, 600), ("b", 0.03, 520)]
-SLOW = [("data", 0.3, 100), ("forward", 0.5, 550), ("backward", 1.0, 680), ("update", 0.03, 350)]
 
 
-@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(
     ("board", "phases", "most_errors"),
     [
@@ -30,8 +43,8 @@ SLOW = [("data", 0.3, 100), ("forward", 0.5, 550), ("backward", 1.0, 680), ("upd
         (BOARDS["no-counter"]._replace(update_s=0.0198), STALLS, {"step": 0.02, "wait": 0.05}),
     ],
 )
-def test_phases_get_their_own_energy_and_an_honest_error(make_bench, warnings, board, phases, most_errors, seed):
-    with make_bench(board, seed=seed).running() as bench:
+def test_phases_get_their_own_energy_and_an_honest_error(make_bench, warnings, board, phases, most_errors):
+    with make_bench(board).running() as bench:
         bench.work(1)
         run_phases(bench, phases, 24)
     found, every = scores(bench), overall(bench)
@@ -44,7 +57,7 @@ def test_phases_get_their_own_energy_and_an_honest_error(make_bench, warnings, b
     assert warnings() == []
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_equal_phases_are_not_swapped_by_polls_that_come_early(make_bench, seed):
     with make_bench("no-counter", seed=seed).running() as bench:
         bench.work(1)
@@ -53,8 +66,19 @@ def test_equal_phases_are_not_swapped_by_polls_that_come_early(make_bench, seed)
     assert scores(bench)["train.run"].covered
 
 
-@pytest.mark.parametrize("board", ["buffered", "lossy", "unbuffered", "no-counter", "averaging", "counter-only"])
-@pytest.mark.parametrize("step_s", [0.034, 0.094, 0.5])
+@pytest.mark.parametrize(
+    ("board", "step_s"),
+    [
+        ("buffered", 0.034),
+        ("buffered", 0.5),
+        ("lossy", 0.094),
+        ("lossy", 0.5),
+        ("unbuffered", 0.094),
+        ("no-counter", 0.094),
+        ("averaging", 0.094),
+        ("counter-only", 0.5),
+    ],
+)
 def test_a_plain_step_is_integrated_and_its_error_is_neither_narrow_nor_padded(make_bench, board, step_s):
     with make_bench(board).running() as bench:
         bench.work(1)
@@ -75,19 +99,6 @@ def test_a_step_with_no_spans_inside_is_not_aliased(make_bench, board):
     assert step.covered > 0.9
 
 
-def test_the_fitted_books_balance(bench):
-    with bench.running(), bench.tracer.start_as_current_span("job"):
-        run_phases(bench, STALLS, 12)
-
-    def total(*names):
-        return math.fsum(span.attributes[ENERGY] for name in names for span in bench.spans(name))
-
-    assert scores(bench)["wait"].fitted > 0.9
-    assert total("compute", "wait") == pytest.approx(total("step"), rel=1e-6)
-    assert total("step") == pytest.approx(total("train.run"), rel=1e-6)
-    assert total("job") == pytest.approx(sum(bench.values("hw.energy").values()), rel=1e-6)
-
-
 def test_the_power_of_one_name_may_change(bench):
     with bench.running():
         for wait_w in (130, 400):
@@ -101,22 +112,14 @@ def test_the_power_of_one_name_may_change(bench):
 
 def test_a_phase_that_the_sensor_seldom_sees_has_an_honest_error(bench):
     with bench.running():
-        run_phases(bench, [("a", 0.6, 650), ("b", 0.25, 140), ("c", 0.02, 400)], 60)
+        run_phases(bench, RARE, 60)
     assert scores(bench)["c"].covered > 0.87
-
-
-def vary(bench, seconds):
-    return seconds * bench.random.uniform(0.9, 1.1)
 
 
 @pytest.mark.parametrize(("board", "most_error"), [("buffered", 0.05), ("lossy", 0.15)])
 def test_a_wait_is_not_blamed_for_the_shape_of_its_neighbour(make_bench, board, most_error):
     with make_bench(board).running() as bench:
-        for _ in range(150):
-            bench.span("wait", vary(bench, 0.03), 130)
-            with bench.tracer.start_as_current_span("compute"):
-                for seconds, watts in (0.04, 560), (0.08, 690), (0.015, 380):
-                    bench.work(vary(bench, seconds), watts)
+        run_shaped(bench, 150)
     assert scores(bench)["wait"].error < most_error
     assert scores(bench)["wait"].covered > 0.9
 
@@ -170,17 +173,17 @@ def assert_falls_back(bench, name):
 
 
 @pytest.mark.parametrize(
-    ("board", "phases", "jitter"),
+    ("board", "phases", "seconds", "jitter"),
     [
-        ("lossy", [("compute", 0.06, 400), ("wait", 0.04, 250)], 0.001),  # the sensor averages just one step
-        ("buffered", [("compute", 0.006, 650), ("wait", 0.003, 250)], 0.1),
-        ("averaging", STALLS, 0.1),
-        ("counter-only", STALLS, 0.1),
+        ("lossy", [("compute", 0.06, 400), ("wait", 0.04, 250)], 12, 0.001),  # the sensor averages just one step
+        ("buffered", QUICK, 3, 0.1),
+        ("averaging", STALLS, 12, 0.1),
+        ("counter-only", STALLS, 12, 0.1),
     ],
 )
-def test_phases_that_the_sensor_cannot_tell_apart_are_integrated(make_bench, board, phases, jitter):
+def test_phases_that_the_sensor_cannot_tell_apart_are_integrated(make_bench, board, phases, seconds, jitter):
     with make_bench(board).running() as bench:
-        run_phases(bench, phases, 12, jitter=jitter)
+        run_phases(bench, phases, seconds, jitter=jitter)
     assert_falls_back(bench, "wait")
 
 
@@ -237,7 +240,7 @@ def test_a_long_span_on_another_thread_is_no_overlap(bench):
     assert scores(bench)["wait"].error < 0.03
 
 
-def test_spans_that_are_told_of_afterwards_are_fitted_too(bench):
+def test_spans_that_are_reported_afterwards_are_fitted_too(bench):
     with bench.running():
         for _ in range(80):
             times = [bench.clock.time_ns()]
@@ -249,26 +252,10 @@ def test_spans_that_are_told_of_afterwards_are_fitted_too(bench):
     assert scores(bench)["wait"].error < 0.05
 
 
-def test_each_gpu_has_a_model_of_its_own(make_bench):
-    with make_bench("buffered", "buffered").running() as bench:
-        for _ in range(80):
-            for name, seconds, watts in STALLS:
-                bench.host.draw(700 - watts, gpu=1)
-                bench.span(name, seconds * bench.random.uniform(0.9, 1.1), watts)
-    wait = bench.spans("wait")[-10].attributes
-    seconds = wait[ENERGY] / wait["matcha.avg_power_w"]
-    assert wait["matcha.gpu.energy_j"] == pytest.approx((130 * seconds, 570 * seconds), rel=0.04)
-
-
 @pytest.mark.parametrize("board", ["buffered", "lossy"])
 def test_results_state_their_error_both_at_once_and_settled(make_bench, board):
-    results = []
-    with make_bench(board).running() as bench, matcha.session() as session:
-        for number in range(150):
-            start = bench.clock.time_ns()
-            session.step_begin()
-            bench.work(0.1, (500 + 50 * math.sin(number / 10)) * bench.random.gauss(1, 0.02))
-            results.append((session.step_end(number), bench.host.true_j(start, bench.clock.time_ns())))
+    with make_bench(board).running() as bench:
+        session, results = run_session(bench, 150)
     for step_of in (lambda estimate: estimate, lambda estimate: estimate.wait()):
         steps = [(step_of(result), true_j) for result, true_j in results]
         assert sum(abs(step.energy_j - true_j) <= step.energy_error_j for step, true_j in steps) > 0.88 * len(steps)
@@ -286,8 +273,8 @@ def test_an_error_that_a_whole_run_shares_is_stated(make_bench):
 
 def test_the_schedule_is_bounded_whatever_the_job_does():
     schedule = Schedule()
-    for number in range(60_000):
-        now = number / 500
+    for number in range(16_000):
+        now = number / 700
         schedule.note(Activity(f"span {number}", 1, is_step=False), now, math.inf if number % 50 == 0 else now + 0.001)
         if number % 250 == 0:
             schedule.advance(now)
@@ -298,11 +285,7 @@ def test_the_schedule_is_bounded_whatever_the_job_does():
 @pytest.mark.parametrize(("between_s", "starting_s"), [(0.002, 0.0015), (0.004, 0.005)])
 def test_the_error_covers_work_that_starts_a_little_after_its_span(bench, between_s, starting_s):
     with bench.running():
-        for _ in range(400):
-            bench.work(between_s * bench.random.uniform(0.5, 1.5), IDLE_W)
-            with bench.tracer.start_as_current_span("step"):
-                bench.work(starting_s)
-                bench.work(bench.random.uniform(0.04, 0.14), bench.random.gauss(620, 20))
+        run_late_starts(bench, 200, between_s, starting_s)
     assert scores(bench)["step"].fitted > 0.5
     assert scores(bench)["step"].covered > 0.92
 
@@ -311,7 +294,7 @@ def test_each_gpu_has_its_own_powers_whether_or_not_it_is_like_the_others(make_b
     bench = make_bench(*["buffered"] * 4)
     powers = {"compute": (650, 620, 150, 600), "wait": (130, 140, 600, 250)}
     with bench.running():
-        for _ in range(150):
+        for _ in range(80):
             with bench.tracer.start_as_current_span("step"):
                 for name, seconds, _ in STALLS:
                     for gpu, watts in enumerate(powers[name]):

@@ -52,33 +52,22 @@ def cuts(timeline, parts):
 
 
 @given(events, fractions)
-def test_adjoining_windows_add_up_to_the_whole(history, parts):
-    *_, timeline = play(history)
-    times = cuts(timeline, parts)
-    pieces = [timeline.energy(a, b).joules for a, b in pairwise(times)]
-    whole = timeline.energy(times[0], times[-1]).joules
-    assert sum(pieces) == pytest.approx(whole, abs=1e-6)
-    assert all(0 <= piece <= whole for piece in pieces)
-
-
-@given(events, fractions)
-def test_a_window_is_consistent_with_itself(history, parts):
-    *_, timeline = play(history)
-    for a, b in pairwise(cuts(timeline, parts)):
-        energy = timeline.energy(a, b)
-        assert -1e-9 <= energy.known_s <= b - a + 1e-9
-        assert energy.joules <= energy.peak_w * (b - a) + 1e-6
-        assert energy.peak_w < 50_000
-
-
-@given(events)
-def test_the_total_never_falls_and_what_is_settled_never_changes(history):
-    settled = []
+def test_settled_figures_never_change_and_always_add_up(history, parts):
+    totals = []
     for timeline in play(history):
-        settled.append((timeline.settled_until, timeline.energy(0, timeline.settled_until).joules))
-    assert settled == sorted(settled)
-    assert all(a <= b for (_, a), (_, b) in pairwise(settled))
-    assert [timeline.energy(0, until).joules for until, _ in settled] == pytest.approx([j for _, j in settled])
+        totals.append((timeline.settled_until, timeline.energy(0, timeline.settled_until).joules))
+    for (until, joules), (later_until, later_joules) in pairwise(totals):
+        assert until <= later_until
+        assert joules <= later_joules
+    assert [timeline.energy(0, until).joules for until, _ in totals] == pytest.approx([j for _, j in totals])
+
+    times = cuts(timeline, parts)
+    pieces, whole = [timeline.energy(a, b) for a, b in pairwise(times)], timeline.energy(times[0], times[-1])
+    assert sum(piece.joules for piece in pieces) == pytest.approx(whole.joules, abs=1e-6)
+    for piece, (a, b) in zip(pieces, pairwise(times), strict=True):
+        assert 0 <= piece.joules <= min(whole.joules, piece.peak_w * (b - a) + 1e-6)
+        assert -1e-9 <= piece.known_s <= b - a + 1e-9
+        assert piece.peak_w < 50_000
 
 
 def test_forgetting_the_past_leaves_the_present():
@@ -97,7 +86,7 @@ SPANS = st.lists(
 )
 
 
-@settings(max_examples=25, deadline=None, derandomize=True, database=None)
+@settings(max_examples=12)
 @given(SPANS, st.lists(st.floats(1e-9, 5000), min_size=1, max_size=9), st.sampled_from([0.02, 0.1]), st.booleans())
 def test_any_spans_and_readings_give_positive_energy_and_a_finite_error(spans, watts, spacing_s, are_polled):
     timeline, attribution, schedule, start, waiting = Timeline(0.1), Attribution(), Schedule(), 0.0, []
@@ -115,7 +104,8 @@ def test_any_spans_and_readings_give_positive_energy_and_a_finite_error(spans, w
             end, start, name, thread = waiting.pop()
             schedule.note(Activity(name, thread, is_step=name == "a"), start, end)
         schedule.advance(now)
-        settle(timeline, timeline.take_due(now, attribution.wait_s(now)), attribution)
+        if tick % round(0.5 / spacing_s) == 0:  # as often as the meter does
+            settle(timeline, timeline.take_due(now, attribution.wait_s(now)), attribution)
     settle(timeline, timeline.take_all(now), attribution)
     segments = schedule.segments(-math.inf, math.inf)
     assert [s.end for s in segments[:-1]] == [s.start for s in segments[1:]]

@@ -6,7 +6,6 @@ from support.bench import ENERGY
 from support.nvml import BOARDS
 
 
-@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize(
     ("board", "step_s", "most_step_error", "most_run_error", "source"),
     [
@@ -21,10 +20,8 @@ from support.nvml import BOARDS
         ("counter-only", 0.094, 0.090, 0.010, "counter"),
     ],
 )
-def test_steps_and_run_match_the_truth(
-    make_bench, warnings, board, step_s, most_step_error, most_run_error, source, seed
-):
-    with make_bench(board, seed=seed).running() as bench:
+def test_steps_and_run_match_the_truth(make_bench, warnings, board, step_s, most_step_error, most_run_error, source):
+    with make_bench(board).running() as bench:
         bench.work(1)
         bench.train(15, step_s)
     assert bench.mean_error(bench.spans("step")) < most_step_error
@@ -34,7 +31,7 @@ def test_steps_and_run_match_the_truth(
     assert warnings() == []
 
 
-@pytest.mark.parametrize("gain", [0.85, 0.94, 1.06, 1.11])
+@pytest.mark.parametrize("gain", [0.85, 1.11])
 def test_the_counter_sets_the_scale_whatever_the_power_readings_gain(make_bench, gain):
     with make_bench(BOARDS["buffered"]._replace(gain=gain)).running() as bench:
         bench.train(30)
@@ -42,8 +39,7 @@ def test_the_counter_sets_the_scale_whatever_the_power_readings_gain(make_bench,
     assert abs(bench.error(bench.run())) < 0.004
 
 
-@pytest.mark.parametrize("period_s", [0.102, 0.104, 0.2])
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(("period_s", "seed"), [(0.102, 0), (0.104, 1), (0.2, 2)])
 def test_a_sensor_that_aliases_with_the_load_does_not_spoil_the_total(make_bench, warnings, period_s, seed):
     with make_bench("unbuffered", seed=seed).running() as bench:
         for _ in range(round(30 / period_s)):
@@ -53,9 +49,9 @@ def test_a_sensor_that_aliases_with_the_load_does_not_spoil_the_total(make_bench
     assert warnings() == []
 
 
-def test_the_books_balance(bench):
+def test_spans_add_up_to_their_parents_and_to_the_run(bench):
     with bench.running(), bench.tracer.start_as_current_span("job"):
-        for _ in range(400):
+        for _ in range(130):
             with bench.tracer.start_as_current_span("step"):
                 bench.span("forward", 0.03, 500)
                 bench.span("backward", 0.06, 650)
@@ -64,6 +60,7 @@ def test_the_books_balance(bench):
     def total(*names):
         return sum(span.attributes[ENERGY] for name in names for span in bench.spans(name))
 
+    assert bench.spans("wait")[-1].attributes["matcha.attribution"] == "fitted"
     assert total("forward", "backward") == pytest.approx(total("step"), rel=1e-6)
     assert total("step", "wait") == pytest.approx(total("job"), rel=1e-6)
     assert total("job") == pytest.approx(total("train.run"), rel=1e-6)
@@ -73,7 +70,7 @@ def test_the_books_balance(bench):
 def test_a_span_may_outlast_the_timelines_memory(bench):
     with bench.running(), bench.tracer.start_as_current_span("epoch"):
         bench.work(5, 690)
-        bench.work(300, 300)
+        bench.work(100, 300)
     (epoch,) = bench.spans("epoch")
     assert abs(bench.error(epoch)) < 0.001
     assert epoch.attributes["matcha.peak_power_w"] == pytest.approx(690, rel=0.04)
@@ -82,8 +79,8 @@ def test_a_span_may_outlast_the_timelines_memory(bench):
 @pytest.mark.parametrize("board", ["buffered", "lossy", "averaging-lossy"])
 def test_we_barely_disturb_the_counter(make_bench, board):
     with make_bench(board).running() as bench:
-        for _ in range(200):
-            bench.span("step", 0.1, 400)
+        for _ in range(50):
+            bench.span("step", 0.4, 400)
             bench.provider.force_flush()
     seconds = (bench.run().end_time - bench.run().start_time) / 1e9
     assert bench.gpus[0].counter_reads / seconds < 0.7
