@@ -198,7 +198,7 @@ def show(scenarios):
         needs[name] = {title: least(own) for title, own in found.items()}
         neediest = max((title for title in scenarios if title not in short), key=needs[name].get)
         factor = needs[name][neediest]
-        why = neediest if factor > FACTORS[0] else "nothing: a margin"
+        why = neediest if factor > FACTORS[0] else "the average" if overall > FACTORS[0] else "nothing: a margin"
         row(name, value(name, 1), value(name, overall), value(name, factor), why)
 
     header("Scenario that falls short", "Covered", "Mended by")

@@ -1,12 +1,6 @@
-"""From sensor readings to joules. Pure arithmetic: times are seconds on one monotonic clock, passed in."""
+"""From sensor readings to joules. Pure arithmetic: times are seconds on one monotonic clock, passed in.
 
-from .calibration import Fault as Fault  # MOVED
-from .curve import GAP_S as BRIDGE_S  # MOVED
-from .curve import Energy as Tally  # MOVED
-from .model import SharedModels as Lessons  # MOVED
-from .schedule import Activity as Activity  # MOVED
-from .schedule import Schedule as Schedule  # MOVED
-from .timeline import COUNTER_WAIT_S as PATIENCE_S  # MOVED
-from .uncertainty import StepTimes as StepTimes  # MOVED
-
-__all__ = ["BRIDGE_S", "PATIENCE_S", "Activity", "Fault", "Lessons", "Schedule", "StepTimes", "Tally"]
+Begin with `timeline`, which turns one device's readings into settled figures with the help of `curve` and
+`calibration`. `attribution` shares that energy out among short spans, by fitting `model` to the `readings` and the
+`schedule` of spans. `uncertainty` gives each figure its stated error, and `tariff` its cost.
+"""

@@ -52,6 +52,8 @@ class CounterRead(NamedTuple):
 
 
 class _Interval(NamedTuple):
+    """What the counter and the readings make of the time between two reads."""
+
     counter_j: float
     readings_j: float
     start_variance: float  # of the reads at its two ends, from staleness

@@ -8,14 +8,18 @@ _JOULES_PER_KWH = 3.6e6
 
 
 class Tariff(NamedTuple):
+    """The price and the carbon intensity of electricity, as far as they are known."""
+
     price_per_kwh: float | None = None
     co2_g_per_kwh: float | None = None
     pue: float | None = None  # the facility's energy for each joule of the equipment's
 
     def cost(self, joules: float | None) -> float | None:
+        """Return the cost of some energy, or None if it or the price is unknown."""
         return self._apply(self.price_per_kwh, joules)
 
     def co2_g(self, joules: float | None) -> float | None:
+        """Return the grams of CO2 for some energy, or None if it or the intensity is unknown."""
         return self._apply(self.co2_g_per_kwh, joules)
 
     def _apply(self, per_kwh: float | None, joules: float | None) -> float | None:

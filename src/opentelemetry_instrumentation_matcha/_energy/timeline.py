@@ -32,6 +32,8 @@ _MOST_WAITING_READS = 64  # bounds memory while no power readings come
 
 
 class _Checkpoint(NamedTuple):
+    """A counter read that the settled curve can be steered by."""
+
     read: CounterRead
     is_trusted: bool  # whether the counter's rise since the read before can be believed
 

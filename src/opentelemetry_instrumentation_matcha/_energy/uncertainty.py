@@ -255,6 +255,8 @@ class PowerHistory(Protocol):
 
 
 class _StepTime(NamedTuple):
+    """When a step began, and how long it took."""
+
     start: float
     length_s: float
     period_s: float  # until the next step began, since the host may wait between the two

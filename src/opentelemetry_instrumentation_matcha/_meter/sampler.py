@@ -335,6 +335,8 @@ def _unix_offset(clock: Clock) -> float:
 
 
 class _Check(NamedTuple):
+    """A read of a fast counter, beside a poll of the power."""
+
     time: float
     counter_j: float
     polled_j: float  # the integral of polled power

@@ -12,7 +12,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from .._devices.base import Device, DeviceError, Identity, LostError
 from .._energy.attribution import Attribution
@@ -182,26 +182,6 @@ class Sensor:
             with self._lock:
                 self._timeline.settle(stretch, profile)
 
-    @property
-    def timeline(self) -> Any:  # MOVED
-        return _OldTimeline(self)
-
-
-class _OldTimeline:  # MOVED: the calls that went through `sensor.timeline`
-    def __init__(self, sensor: Sensor) -> None:
-        self._sensor = sensor
-
-    def __getattr__(self, name: str) -> Any:
-        new = {"tally": "energy", "foresee": "estimate", "estimate_j": "joules_so_far"}
-        return getattr(self._sensor, new.get(name, name))
-
-    @property
-    def attribution(self) -> Sensor:
-        return self._sensor
-
-    def settle_now(self, alive_at: float) -> None:
-        self._sensor.settle_all(extend=alive_at > -math.inf)
-
 
 class RunningTotal:
     """A sensor's energy from a given start, carried forward before the sensor forgets it.
@@ -222,8 +202,6 @@ class RunningTotal:
     def energy(self) -> Energy:
         return self._carried[1]
 
-    tally = energy  # MOVED
-
     def advance(self, until: float = math.inf) -> None:
         """Add what has been settled, up to a time."""
         carried_until, energy = self._carried
@@ -239,9 +217,6 @@ class RunningTotal:
         if until > end:  # it was ended with a time long past
             return Energy()
         return energy.plus(measure(until, end))
-
-
-Account = RunningTotal  # MOVED
 
 
 def weakest_source(sources: Iterable[str]) -> str | None:
