@@ -59,7 +59,7 @@ def test_a_trace_that_is_cut_anywhere_says_so(tmp_path, whole):
         (SMALL + SMALL, "another JSON document"),
         (SMALL.replace('"dur": 10.25', '"dur": 10..25'), "line 33: not valid JSON"),
         (SMALL.replace("10.25", "NaN"), "event 3 is not"),
-        (SMALL.replace("10.25", "-1"), "event 3 is not"),
+        (SMALL.replace("10.25", "-1"), "'name': 'a', 'tid': 1, 'ts': 1.5, 'dur': -1"),
         (SMALL.replace('"dur": 10.25,', ""), "event 3 has no 'dur'"),
         ('{"traceEvents": [' + "[" * 100_000, "not valid JSON"),
         (gzip.compress(SMALL.encode())[:-8] + bytes(8), "the gzip data is damaged"),

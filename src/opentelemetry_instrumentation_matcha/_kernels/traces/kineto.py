@@ -31,7 +31,7 @@ _UNESCAPED_NAME = re.compile(r'(?<="name": )"(.*)"(?=,\s*"pid")')
 _HOST_EVENT = re.compile(r'\{\s*"ph": "X",\s*"cat": "(?:cpu_op|user_annotation|python_function)"')
 
 
-class _Args(msgspec.Struct, gc=False, repr_omit_defaults=True):
+class _Args(msgspec.Struct, gc=False, omit_defaults=True):
     """These are the arguments that we read. Operators use the same keys for other things, so any value is let in."""
 
     device: Any = None
@@ -47,7 +47,7 @@ class _Args(msgspec.Struct, gc=False, repr_omit_defaults=True):
     ranks: Any = msgspec.field(default=None, name="Process Group Ranks")
 
 
-class _Event(msgspec.Struct, gc=False, repr_omit_defaults=True):
+class _Event(msgspec.Struct, gc=False, omit_defaults=True):
     """An event is one entry of `traceEvents`. Those whose phase `ph` is "X" have a start and a duration."""
 
     ph: str | None = None
@@ -74,8 +74,8 @@ def read_trace(path: Path) -> Trace:
             except KeyError as error:
                 raise KernelFileError(f"{path}: event {number} has no {error}") from None
             except (TypeError, ValueError, msgspec.ValidationError):
-                shown = f"{event!r:.200}".removeprefix("_Event")
-                raise KernelFileError(f"{path}: event {number} is not as Kineto writes them: {shown}") from None
+                shown = msgspec.to_builtins(event) if isinstance(event, _Event) else event
+                raise KernelFileError(f"{path}: event {number} is not as Kineto writes them: {shown!r:.200}") from None
             if builder.count > MAX_EVENTS:
                 raise KernelFileError(f"{path}: over {MAX_EVENTS:,} events; profile fewer steps")
         if not builder.count and "schemaVersion" not in stream.fields:
