@@ -54,10 +54,10 @@ def disassemble(cubin: Cubin, *, keep_listing: bool) -> dict[KernelSymbol, Disas
         if instructions := _without_padding(list(_parse_section(sections.get(symbol.name, "")))):
             own = [one for one in instructions if one.offset < symbol.own_size]
             calls_other_sections = any(one.opcode.startswith("CALL.ABS") for one in instructions)
-            opcodes = dict(collections.Counter(one.base_opcode for one in instructions).most_common())
+            opcodes = collections.Counter(one.base_opcode for one in instructions)
             results[symbol] = Disassembly(
                 mix=_mix(opcodes),
-                opcodes=opcodes,
+                opcodes=dict(opcodes.most_common()),
                 spills=_spills(own, spills_are_marked),
                 callee_spills=None if calls_other_sections else _spills(instructions[len(own) :], spills_are_marked),
                 listing=instructions if keep_listing else (),
