@@ -29,7 +29,8 @@ def captured_warnings() -> Iterator[list[str]]:
     messages: list[str] = []
 
     def capture(record: logging.LogRecord) -> bool:
-        messages.append(record.getMessage().removeprefix("matcha: "))
+        if record.levelno >= logging.WARNING:
+            messages.append(record.getMessage().removeprefix("matcha: "))
         return False
 
     forget_warnings()

@@ -5,12 +5,12 @@ import re
 
 import pytest
 
-from steps.test_phases import LOADS, ON, Job
 from support.bench import Bench
 from support.capture import Job as ProfiledJob
 from support.capture import stand_in_for_cupti
 from support.jobs import records_in
 from support.nvml import GPU_IS_LOST
+from support.phases import LOADS, ON, Job
 from support.reports import matcha, runs_in
 from support.runfiles import as_text
 

@@ -21,7 +21,7 @@ from .._meter.meter import LONGEST_END_S, MOST_PENDING, STALL_S, wait_while_prog
 
 _OVERDUE_S = 60.0  # longer than the meter ever waits for a GPU and its readings
 _OVERDUE_AT_FLUSH_S = 10.0  # a flush that has failed for this long will not succeed
-_EXPORT_WAIT_S = 30.0  # the SDK's default limit for one export
+_EXPORT_WAIT_S = 12.0  # an OTLP exporter gives up after 10 s, so a processor that takes longer is stuck
 _ROOM_WAIT_S = 1.5  # beyond that a batch processor is stuck, and drops spans as it would without us
 _ROOM_POLL_S = 0.01
 _LONGEST_PASS_S = 0.25  # as long as a fork waits for a pass to end
@@ -53,7 +53,7 @@ class SpanQueue:
         self._held: dict[PendingSpan, float] = {}  # each since a time, until its processors are told
         self._ready: deque[PendingSpan] = deque()
         self._task: Task | None = None
-        self._current: PendingSpan | None = None  # the one that the task is passing on
+        self._is_passing = False
         self._passed = 0
         self._full_since = math.inf
         self._check_due = -math.inf
@@ -97,32 +97,37 @@ class SpanQueue:
         self._wait(LONGEST_END_S, STALL_S)
 
     def close(self) -> None:
-        """Pass on what is left. The job's own spans take as long as they take, as they would have without us."""
-        self.wait_while_moving()
-        self._is_closed = True
-        if self._task:
+        """Pass on what is left. Slow processors cost us our own spans, but the job's are waited for.
+
+        Without us, the job would have waited as long when it ended them. Only a processor that is stuck loses them.
+        """
+        self._release_older_than(-math.inf)
+        if self._task and not self.is_own_thread():
+            if not self._wait(LONGEST_END_S, STALL_S):
+                self._drop_our_spans()
+                if not self._wait(math.inf, _EXPORT_WAIT_S):
+                    warn_once(
+                        "stuck processor", "one of the job's span processors is stuck, so the last spans are lost"
+                    )
+                    self._ready.clear()
             self._task.stop()
-        if (current := self._current) and current.variables is not None and not self.is_own_thread():
-            wait_while_progressing(self._clock, lambda: self._current is not current, stall_s=_EXPORT_WAIT_S)
-        if dropped := sum(pending.variables is None for pending in self._ready.copy()):
-            warn_once("slow processors", f"the job's span processors are too slow for the last {dropped} of our spans")
-        self._ready.clear()
-        for pending in list(self._held):
-            self._tell(pending)
+        self._is_closed = True
+        while self._pass_next():  # any that were added meanwhile
+            pass
 
     def abandon(self) -> None:
         """Stop in a forked child, where what was pending is the parent's to pass on."""
-        self._is_closed, self._task, self._current = True, None, None
+        self._is_closed, self._task = True, None
         self._held.clear()
         self._ready.clear()
 
     def _wait(self, timeout_s: float, stall_s: float) -> bool:
         if self._is_closed or self.is_own_thread():
             return True
-        last = self._passed + len(self._ready) + (self._current is not None)
+        last = self._passed + len(self._ready) + self._is_passing
         return wait_while_progressing(
             self._clock,
-            lambda: self._passed >= last or not (self._ready or self._current),
+            lambda: self._passed >= last or not (self._ready or self._is_passing),
             lambda: self._passed,
             stall_s=stall_s,
             timeout_s=timeout_s,
@@ -133,16 +138,36 @@ class SpanQueue:
         if began >= self._check_due:
             self._check_due = began + _IDLE_PASS_S
             self._release_older_than(_OVERDUE_S)
-        while self._ready and not self._is_closed:
+        while self._ready:
             now = self._clock.now()
             self._full_since = math.inf if self._has_room() else min(self._full_since, now)
             if now - began > _LONGEST_PASS_S or 0 <= now - self._full_since < _ROOM_WAIT_S:
                 return _ROOM_POLL_S
-            with contextlib.suppress(IndexError):  # closed by another thread
-                self._current = self._ready[0]
-                self._tell(self._ready.popleft())
-            self._current, self._passed = None, self._passed + 1
+            self._pass_next()
         return _IDLE_PASS_S
+
+    def _pass_next(self) -> bool:
+        """Pass on the span that has waited longest, and say whether there was one."""
+        self._is_passing = True
+        try:
+            pending = self._ready.popleft()
+        except IndexError:
+            return False
+        else:
+            self._tell(pending)
+            self._passed += 1
+            return True
+        finally:
+            self._is_passing = False
+
+    def _drop_our_spans(self) -> None:
+        ours = [pending for pending in self._ready.copy() if pending.variables is None]
+        for pending in ours:
+            pending.tell = bool
+        if ours:
+            warn_once(
+                "slow processors", f"the job's span processors are too slow for the last {len(ours)} of our spans"
+            )
 
     def _release_older_than(self, seconds: float) -> None:
         before = self._clock.now() - seconds
