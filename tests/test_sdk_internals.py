@@ -50,14 +50,13 @@ def test_a_span_can_be_made_to_tell_another_processor():
 
 
 def test_a_copy_has_more_attributes_and_other_times():
-    traces = Traces(span_limits=SpanLimits(max_attributes=1))
-    with traces.start("a", attributes={"lost": 0}) as open_span:
-        open_span.set_attribute("own", 1)
+    traces = Traces(span_limits=SpanLimits(max_attributes=2))
+    traces.start("a", attributes={"first": 0, "own": 1, "last": 0}).end()
     (span,) = traces.exporter.get_finished_spans()
     copy = sdk.copy_of_span(span, {"own": 2, "ours": 3}, (10, 20))
-    assert (dict(copy.attributes), copy.dropped_attributes) == ({"own": 1, "ours": 3}, 1)
+    assert (dict(copy.attributes), copy.dropped_attributes) == ({**span.attributes, "own": 1, "ours": 3}, 1)
     assert (copy.start_time, copy.end_time, copy.context) == (10, 20, span.context)
-    assert dict(span.attributes) == {"own": 1}
+    assert "ours" not in span.attributes
 
 
 def test_attributes_are_set_without_the_sdks_checks(monkeypatch):

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from .._energy.curve import HISTORY_S
 from .._energy.model import SharedModels
 from .._energy.schedule import Schedule
 from .._energy.tariff import Tariff
@@ -45,8 +46,8 @@ _FLUSHING_PASS_S = 0.01
 _POLL_S = 0.002
 _LEAST_AGE_S = 0.5  # time to notice that the job has changed its GPUs
 _MOST_AGE_S = COUNTER_WAIT_S + 0.2  # by when every working sensor has settled
-# The sensors keep this much history. A window that is open for longer has its energy carried forward in good time.
-_HISTORY_S, _CARRY_LAG_S, _CARRY_INTERVAL_S = 30.0, 10.0, 5.0
+# A window that outlasts the sensors' history has its energy carried forward in good time.
+_CARRY_LAG_S, _CARRY_INTERVAL_S = HISTORY_S / 3, HISTORY_S / 6
 # What a flush waits for. Together they stay under STALL_S.
 _GPU_WAIT_S = 1.5  # work that is still queued when a run or session ends
 _FIRST_ANSWER_WAIT_S = 2.0  # the driver, counted from the meter's start
@@ -399,7 +400,7 @@ class Meter:
             if window.gpu_start < horizon:
                 window.carry(selection.sampled, horizon)
         for sensor in selection.sampled:
-            sensor.forget(now - _HISTORY_S)
+            sensor.forget(now - HISTORY_S)
 
 
 def wait_while_progressing(
