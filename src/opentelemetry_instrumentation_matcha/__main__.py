@@ -1,3 +1,5 @@
+"""Runs the `matcha` command as `python -m opentelemetry_instrumentation_matcha`."""
+
 import sys
 
 from ._cli import main

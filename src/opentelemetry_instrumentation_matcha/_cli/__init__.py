@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from .._messages import CommandError, say
-from .._runtime.arguments import with_command_apart
+from .._runtime.launcher import with_command_apart
 from .._version import __version__
 
 _COMMANDS = {

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 from .._devices.backends import BACKENDS
 from .._energy.tariff import Tariff
-from .._job.process import REPLAYED_VARIABLE as REPLAYED_VARIABLE  # MOVED
 from .._log import warn_once
 
 LEAST_INTERVAL_MS = 10  # no sensor moves faster

@@ -1,1 +1,0 @@
-from .._semconv import StepSource as StepSource  # MOVED

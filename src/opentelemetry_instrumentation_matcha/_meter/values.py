@@ -1,1 +1,0 @@
-from .._semconv import MOST_VALUES as MOST_VALUES  # MOVED

@@ -1,1 +1,0 @@
-from .clock import WallTime as WallTime  # MOVED
