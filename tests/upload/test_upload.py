@@ -315,7 +315,7 @@ def test_usematchas_zeros_are_not_measurements(upload, got, path):
         return {"duration_s": 1.0, "avg_power_w": joules, "gpus": [{"idx": 0, "energy_j": joules}]}
 
     start = record("session_start", 0, gpus=[{"idx": 0, "uuid": "GPU-0", "name": "H100"}], energy_source="counter")
-    steps = [record("step", 2, step=1, step_gap=1, energy_j=joules, **used(joules)) for joules in (0.0, 0.0, 70.0)]
+    steps = [record("step", 2, step=n, step_gap=1, energy_j=j, **used(j)) for n, j in enumerate((0.0, 0.0, 70.0), 1)]
     records = [start, *steps, record("session_end", 4, total_energy_j=0.0, **used(0.0))]
     upload(write(path, [{name: value for name, value in line.items() if name != "process"} for line in records]))
     assert [span.attributes.get("matcha.energy_j") for span in got.all_spans] == [None, None, 70, None]

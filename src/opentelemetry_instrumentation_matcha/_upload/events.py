@@ -72,7 +72,7 @@ class Process:
 
     def __init__(self, key: ProcessKey, start: StartRecord, earlier: Process | None) -> None:
         self.key = key
-        self.is_usematcha = start.format_version is None
+        self.is_usematcha = start.is_usematcha
         self.owns_run = isinstance(start, SessionStartRecord)
         self.start_ns = _time_ns(start, start.start_ns)
         self.part: int = start.part or 1

@@ -71,9 +71,3 @@ def load(signal: Signal, name: str) -> Any:
 def without_credentials(url: str) -> str:
     """Removes a URL's user, password, query and fragment, so that it can be shown."""
     return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
-
-
-def variables_for(arguments: Any) -> dict[str, str]:  # MOVED
-    from .._cli.otlp_flags import as_variables
-
-    return as_variables(arguments)

@@ -1,17 +1,48 @@
-"""Starts the command as a shell would, and gives its status as a shell does."""
+"""Starts the job as a shell would, and gets each signal to it exactly once.
+
+The job shares our process group, so Ctrl-C, `kill -- -PGID` and a scheduler that signals every process reach it
+without our help. Only a signal aimed at our own process id must be passed on. A signal does not say which kind it is,
+so a small probe process runs beside the job, and is asked whether it got one too.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import os
+import select
 import shutil
+import signal
+import struct
 import subprocess
-from collections.abc import Mapping, Sequence
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
+
+_RELAYED = ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_SPREAD_S = 0.05  # for a sender to get round all of a job's processes
+_SPACING_S = 0.01  # between two signals of a kind, or the kernel would merge them
+_PROBE_TIMEOUT_S = 2.0  # it answers at once, unless it has been stopped
+
+_PROBE_ANSWER = struct.Struct("qd")
+# Asked for a signal's number, the probe answers with how many it has had, and when the last came.
+_PROBE_PROGRAM = """
+import _signal, os, struct, sys, time
+got = {}
+for n in sys.argv[1].split():
+    _signal.signal(int(n), lambda n, _: got.update({n: (got.get(n, [0])[0] + 1, time.monotonic())}))
+_signal.pthread_sigmask(_signal.SIG_SETMASK, [])
+while asked := os.read(0, 1):
+    os.write(1, struct.pack("qd", *got.get(asked[0], (0, 0))))
+"""
 
 
 class StartError(Exception):
+    """The command cannot be started. The message and the status are those that a shell would give."""
+
     def __init__(self, program: str, error: OSError) -> None:
         missing = error.errno in (errno.ENOENT, errno.ENOTDIR)
         absent = "its interpreter was not found" if os.path.isfile(program) else "command not found"  # noqa: PTH113
@@ -20,7 +51,7 @@ class StartError(Exception):
 
 
 def original_environment() -> dict[str, str]:
-    """Without the LC_CTYPE that Python gives itself in the C locale."""
+    """Gives our environment, without the LC_CTYPE that Python gives itself in the C locale."""
     environment = dict(os.environ)
     with contextlib.suppress(OSError):
         if not any(entry.startswith(b"LC_CTYPE=") for entry in Path("/proc/self/environ").read_bytes().split(b"\0")):
@@ -29,14 +60,16 @@ def original_environment() -> dict[str, str]:
 
 
 def check_exists(program: str) -> None:
-    """So that a mistyped command leaves no run behind."""
+    """Raises `StartError` for a mistyped command, before it has left a run behind."""
     if not (shutil.which(program) or shutil.which(program, os.F_OK) or os.path.lexists(program)):
         raise StartError(program, OSError(errno.ENOENT, ""))
 
 
 def start(
-    command: Sequence[str], environment: Mapping[str, str], stdout: int | None, stderr: int | None
+    command: Sequence[str], environment: Mapping[str, str], stdout: int | None = None, stderr: int | None = None
 ) -> subprocess.Popen[bytes]:
+    """Starts the command, or raises `StartError`."""
+
     def spawn(*prefix: str) -> subprocess.Popen[bytes]:
         # Inherited descriptors stay open: MPI and make talk to their children through them.
         return subprocess.Popen([*prefix, *command], env=environment, stdout=stdout, stderr=stderr, close_fds=False)
@@ -53,4 +86,135 @@ def start(
 
 
 def status_of(returncode: int) -> int:
+    """Converts a return code to a shell's status, which is 128+N for signal N."""
     return 128 - returncode if returncode < 0 else returncode
+
+
+def die_of_ctrl_c() -> None:
+    """Ends this process by SIGINT if it has a terminal, since only that makes a shell leave its loop."""
+    with contextlib.suppress(OSError, AttributeError):
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+        if os.getsid(0) != os.getpid():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+            signal.raise_signal(signal.SIGINT)
+
+
+class SignalRelay:
+    """Passes signals on to the job. From its construction until `release`, none of them ends this process."""
+
+    def __init__(self, command: Sequence[str]) -> None:
+        self.saw_ctrl_c = False
+        self.after_exit: set[int] = set()
+        """The signals that have come since `stop_relaying`."""
+        self._numbers = [getattr(signal, name) for name in _RELAYED] if os.name == "posix" else [signal.SIGINT]
+        self._previous: dict[int, Any] = {}
+        self._before_start = b""
+        if os.name == "posix":
+            self._arrivals, wakeup = os.pipe()  # Python writes the number of each signal to it
+            os.set_blocking(wakeup, False)
+            signal.set_wakeup_fd(wakeup, warn_on_full_buffer=False)
+            self._catch(signal.SIGCHLD)
+            self._probe = _Probe(self._numbers, command)
+        for number in self._numbers:
+            if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup; the job must inherit that
+                self._catch(number)
+
+    def expect_child(self) -> None:
+        """Notes that the job is about to start, so that no signal until now can have reached it."""
+        if os.name == "posix":
+            self._before_start = self._take(wait_s=0)
+
+    def relay_until_exit(self, child: subprocess.Popen[bytes], on_resize: Callable[[], bool]) -> int:
+        """Gives the job's return code. `on_resize` says whether the job should look at its terminal's size again."""
+        if os.name != "posix":  # a console sends Ctrl-C to all of its processes
+            return child.wait()
+        for number in [*self._numbers, signal.SIGWINCH]:
+            self._catch(number)
+        for number in set(self._before_start).intersection(self._numbers):
+            _send(child, number)
+        while child.poll() is None:
+            self._relay(child, self._take(wait_s=1.0), on_resize)
+        self.saw_ctrl_c |= signal.SIGINT in self._take(wait_s=0)
+        self._probe.stop()
+        return child.returncode
+
+    def stop_relaying(self) -> None:
+        """Takes signals as meant for us from now on, since the job has gone, and collects them in `after_exit`."""
+        for number in self._numbers:
+            if self._previous.get(number, signal.SIG_IGN) != signal.SIG_IGN:
+                signal.signal(number, lambda arrived, _: self.after_exit.add(arrived))
+
+    def release(self) -> None:
+        """Puts the earlier handlers back."""
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _relay(self, child: subprocess.Popen[bytes], arrived: bytes, on_resize: Callable[[], bool]) -> None:
+        since = time.monotonic() - 2 * _SPREAD_S
+        if not set(arrived).isdisjoint(self._numbers):
+            time.sleep(_SPREAD_S)
+            arrived += self._take(wait_s=0)
+        self.saw_ctrl_c |= signal.SIGINT in arrived
+        for number, count in Counter(arrived).items():
+            if number == signal.SIGWINCH and on_resize():
+                _send(child, number)
+            elif number in self._numbers and not (self._probe.also_got(number, count, since) and _in_our_group(child)):
+                _send(child, number, count)
+
+    def _catch(self, number: int) -> None:
+        self._previous.setdefault(number, signal.signal(number, lambda *_: None))
+
+    def _take(self, wait_s: float) -> bytes:
+        return os.read(self._arrivals, 4096) if select.select([self._arrivals], [], [], wait_s)[0] else b""
+
+
+def _send(child: subprocess.Popen[bytes], number: int, times: int = 1) -> None:
+    for sent in range(times):
+        time.sleep(_SPACING_S if sent else 0)
+        with contextlib.suppress(OSError):
+            child.send_signal(number)
+
+
+def _in_our_group(child: subprocess.Popen[bytes]) -> bool:
+    with contextlib.suppress(OSError):
+        return os.getpgid(child.pid) == os.getpgrp()
+    return False
+
+
+class _Probe:
+    """A process beside the job, which gets whatever is sent to all of the job's processes and nothing else."""
+
+    def __init__(self, numbers: Sequence[int], command: Sequence[str]) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._matched: Counter[int] = Counter()  # its signals that are too old, or have answered for one of ours
+        # With the job's command line and not the venv's path, `pkill -f` matches it when it matches the job.
+        python = os.path.realpath(sys.executable)
+        argv = [python, "-I", "-S", "-c", _PROBE_PROGRAM, " ".join(map("{:d}".format, numbers)), *command]
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, numbers)  # inherited, so that none is missed while it starts
+        with contextlib.suppress(OSError):
+            pipe = subprocess.PIPE
+            self._process = subprocess.Popen(argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def also_got(self, number: int, ours: int, since: float) -> bool:
+        """Whether it has lately had a signal of which we have had `ours`. Each of its own answers only once."""
+        count, last = self._ask(number)
+        new = count - self._matched[number] if last > since else 0
+        self._matched[number] = count - max(0, new - ours)
+        return new > 0
+
+    def stop(self) -> None:
+        """Ends the process."""
+        if process := self._process:
+            self._process = None
+            with process:
+                process.kill()
+
+    def _ask(self, number: int) -> tuple[int, float]:
+        if (process := self._process) and process.stdin and process.stdout:
+            with contextlib.suppress(OSError, struct.error):
+                process.stdin.write(bytes([number]))
+                if select.select([process.stdout], [], [], _PROBE_TIMEOUT_S)[0]:
+                    return _PROBE_ANSWER.unpack(process.stdout.read(_PROBE_ANSWER.size))
+        self.stop()  # from now on a signal may arrive twice, which is better than never
+        return 0, 0.0

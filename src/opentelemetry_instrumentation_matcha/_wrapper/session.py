@@ -1,225 +1,207 @@
-"""One measured run of a command, from its flags to its exit status."""
+"""Measures one run of a command, from its start to the summary line and the exit status."""
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import os
+import re
 import signal
 import stat
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import _semconv as names
-from .._job.notices import Notices
-from .._job.process import OWNER_VARIABLE
-from .._job.process import JobProcess as Lineage
+from .._job.process import OWNER_VARIABLE, JobProcess
 from .._log import Contained
 from .._messages import printable, say
 from .._meter.accounts import RunAccount, RunTotals
 from .._meter.devices import Scope
-from .._meter.window import Measurement
 from .._outputs.summary import summary_line
 from .._records.destination import Stream, write_fully
 from .._runtime.exit import last_exports
 from .._runtime.runtime import Runtime
 from .._runtime.settings import Settings
-from .._steps.tracker import StepWindow
 from .._upload import exporters
-from . import child, flags
-from .signals import Signals, die_of_ctrl_c
+from . import child
 from .telemetry import Telemetry
 
 if TYPE_CHECKING:
-    from .._outputs.usematcha import UsematchaOutput
     from .logs.parser import LogParser
-    from .passage import Passage
-    from .suffix import StepLines
+    from .output import OutputRelay
+    from .step_lines import JobLog
 
-_LAST_LINES_WAIT_S = 0.1
+_STDOUT, _STDERR = 1, 2
+_LAST_LINES_WAIT_S = 0.1  # for the job's last steps to be read; brief, since the run is still being measured
 _SHORTEST_TRAINING_S = 5.0  # a briefer command is not expected to have steps
 
 
-def measure(arguments: argparse.Namespace, parser: LogParser | None) -> int:
-    """Run the command and give its status. With a parser, its output passes through us."""
-    command = flags.command_of(arguments)
-    settings = flags.settings_of(arguments, adds_suffixes=parser is not None)
-    environment = child.original_environment() | flags.job_variables(arguments, command)
+@dataclass(frozen=True)
+class Options:
+    """What to run, and where its measurements go."""
+
+    command: list[str]
+    settings: Settings
+    job_variables: Mapping[str, str]  # what an instrumented job needs in order to agree with `settings`
+    records_to_stderr: bool  # unless they have a file
+    prometheus: tuple[str, int] | None  # the host and port to serve on
+    otlp_variables: Mapping[str, str]  # OTEL_* variables that override the environment's
+    has_otlp_flag: bool  # which asks for usematcha's series and resource too
+    export_interval_ms: int | None
+
+
+def measure(options: Options, parser: LogParser | None = None) -> int:
+    """Runs the command and gives its status. With a parser, its output passes through us and is read for steps."""
     try:
-        child.check_exists(command[0])
+        child.check_exists(options.command[0])
     except child.StartError as error:
         say(str(error))
         return error.status
-    session = _Session(arguments, settings, command, parser)
-    status = session.run(environment | ({"PYTHONUNBUFFERED": "1"} if parser else {}))
-    has_ended = session.close()
+    environment = _job_environment(options, is_piped=parser is not None)  # before ours changes
+    os.environ.update(options.otlp_variables)
+    session = _Session(options, parser)
+    status = session.run(environment)
+    exports_have_ended = session.close()
     if session.was_interrupted:
-        die_of_ctrl_c()
-    if not has_ended:
+        child.die_of_ctrl_c()
+    if not exports_have_ended:
         with contextlib.suppress(Exception):
             sys.stdout.flush()
         os._exit(status)  # the interpreter's own exit can wait for a call that is stuck
     return status
 
 
+def _job_environment(options: Options, *, is_piped: bool) -> dict[str, str]:
+    environment = {**child.original_environment(), **options.job_variables}
+    if any(re.search(r"\bopentelemetry-instrument\b", word) for word in options.command):
+        environment |= options.otlp_variables
+    if is_piped:
+        environment["PYTHONUNBUFFERED"] = "1"
+    return environment
+
+
 class _Session:
-    def __init__(
-        self, arguments: argparse.Namespace, settings: Settings, command: list[str], parser: LogParser | None
-    ) -> None:
+    """The runtime, the exporters and the relays that surround one job."""
+
+    def __init__(self, options: Options, parser: LogParser | None) -> None:
+        command, settings = options.command, options.settings
         self.was_interrupted = False
         self._command = command
         self._totals: RunTotals | None = None
-        self._series: UsematchaOutput | None = None
-        self._listeners: list[StepLines] = []
-        self._has_steps: Callable[[], bool] = lambda: False
         self._expects_steps = False
-        lineage = Lineage.wrapping(settings.run_id, os.environ, command)
-        readers = _prometheus_readers(arguments, settings)
-        self._telemetry = _telemetry(arguments, settings, lineage, readers)
-        self._signals = Signals(command)
-        self._runtime = Runtime(settings, lineage, command, stream=Stream(2) if arguments.json and sys.stderr else None)
-        if (output := self._runtime.run.process.output) and settings.output not in (output, output.rstrip(os.sep)):
+        process = JobProcess.for_wrapper(settings.run_id, os.environ, command)
+        self._telemetry = _set_up_telemetry(options, process.run_id)
+        self._signals = child.SignalRelay(command)
+        stream = Stream(_STDERR) if options.records_to_stderr and sys.stderr else None
+        self._runtime = Runtime(settings, process, command, stream=stream)
+        run = self._runtime.run
+        if (output := run.process.output) and settings.output not in (output, output.rstrip(os.sep)):
             say(f"the job runs on several hosts, so this one's records go to {output}")
-        meter, scope = self._runtime.run.meter, Scope()
-        self._own = RunAccount(meter.devices.began, settings.tariff, scope)
-        meter.devices.scopes.append(scope)
-        meter.open_account(self._own)
-        if readers or arguments.otlp:
-            self._add_usematcha_series(counts_steps=parser is not None)
-        self._passage = parser and self._listen(parser, settings)
+
+        # The run leaves out GPUs that another process with its id reports. The summary is of all of the command's.
+        scope = Scope()
+        self._all_gpus = RunAccount(run.meter.devices.began, settings.tariff, scope)
+        run.meter.devices.scopes.append(scope)
+        run.meter.open_account(self._all_gpus)
+
+        if options.has_otlp_flag or self._telemetry.is_scraped:
+            self._telemetry.add_usematcha_series(run, counts_steps=parser is not None)
+        self._log: JobLog | None = None
+        self._output: OutputRelay | None = None
+        if parser:
+            self._read_output(parser)
 
     def run(self, environment: Mapping[str, str]) -> int:
-        passage = self._passage
+        """Runs the job to its end, finishes the run, and gives the job's status."""
+        output = self._output
         with Contained("starting"):
             self._runtime.start(self._telemetry.tracer_provider, self._telemetry.meter_provider)
         environment = {**environment, OWNER_VARIABLE: os.environ.get(OWNER_VARIABLE, "")}
         self._signals.expect_child()
         try:
-            process = child.start(self._command, environment, *(passage.inlet(n) if passage else None for n in (1, 2)))
+            job = child.start(self._command, environment, *(output.job_descriptors if output else ()))
         except child.StartError as error:
             say(str(error))
-            self._passage = None
+            self._output = None
             self._runtime.run.finish(error.status)
             return error.status
-        if passage:
-            passage.start()
-        status = child.status_of(self._signals.relay_until_exit(process, passage.resize if passage else bool))
-        self.was_interrupted = process.returncode == -signal.SIGINT and self._signals.saw_ctrl_c
+        if output:
+            output.start()
+        returncode = self._signals.relay_until_exit(job, on_resize=output.resize if output else lambda: False)
+        self.was_interrupted = returncode == -signal.SIGINT and self._signals.saw_ctrl_c
         last_exports.begin()
-        if passage:
-            passage.child_has_exited()
-            passage.wait(_LAST_LINES_WAIT_S)
-        if totals := self._runtime.run.finish(status):
-            self._totals = _widened(totals, self._own.totals or totals)
-            is_long = totals.measurement.end - totals.measurement.start >= _SHORTEST_TRAINING_S
-            self._expects_steps = bool(passage) and is_long and (status == 0 or self.was_interrupted)
+        if output:
+            output.job_has_exited()
+            output.wait(_LAST_LINES_WAIT_S)
+        self._finish(status := child.status_of(returncode))
         return status
 
     def close(self) -> bool:
-        """Says whether every export has ended."""
-        is_told_to_stop = self._signals.listen_for_stop()
+        """Prints the summary and sends the last exports. Says whether they have all ended."""
+        self._signals.stop_relaying()
         # Side by side, so that a slow collector does not hold up the summary, nor a slow reader the exports.
         summary = threading.Thread(target=self._summarize, name="matcha-summary", daemon=True)
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError):  # there may be no thread to be had
             summary.start()
-        has_ended = last_exports.send("shutdown", is_told_to_stop)
+        have_ended = last_exports.send("shutdown", lambda: bool(self._signals.after_exit))
         self._signals.release()
-        self.was_interrupted |= self._signals.saw_late_ctrl_c
+        self.was_interrupted |= signal.SIGINT in self._signals.after_exit
         if summary.ident:
             summary.join()
         else:
             summary.run()
-        return has_ended
+        return have_ended
+
+    def _read_output(self, parser: LogParser) -> None:
+        from .output import OutputRelay  # which Windows cannot import
+        from .step_lines import JobLog
+
+        self._log = JobLog(parser, self._runtime.run, self._telemetry.usematcha_series)
+        self._output = OutputRelay(self._log.new_listener)
+
+    def _finish(self, status: int) -> None:
+        if not (totals := self._runtime.run.finish(status)):
+            return
+        is_long = totals.measurement.end - totals.measurement.start >= _SHORTEST_TRAINING_S
+        self._expects_steps = is_long and (status == 0 or self.was_interrupted)
+        if (wider := self._all_gpus.totals) and len(wider.measurement.gpus) > len(totals.measurement.gpus):
+            say("another process of the run reports some of these GPUs, so only the summary has them; see --run-id")
+            totals = wider
+        self._totals = totals
 
     def _summarize(self) -> None:
-        if self._passage:
-            self._passage.wait(None)  # as the job itself would wait for a slow reader
-        if self._totals and (line := summary_line(self._totals)):
-            is_mid_line = self._listeners[-1].is_mid_line if self._listeners else _file_ends_mid_line(1)
-            on_its_own = "\n" if is_mid_line else ""
-            with contextlib.suppress(OSError, AttributeError):  # there may be no stdout any more
-                sys.stdout.flush()
-                write_fully(1, f"{on_its_own}{printable(line)}\n".encode(errors="replace"))
-            if self._expects_steps and not self._has_steps():
-                say("no steps were found, so there is only a total; print lines like `step 20`, or see --step-pattern")
+        if self._output:
+            self._output.wait()  # as the job itself would wait for a slow reader
+        if not (self._totals and (line := summary_line(self._totals))):
+            return
+        is_mid_line = self._output.is_mid_line if self._output else _file_ends_mid_line(_STDOUT)
+        line_break = "\n" if is_mid_line else ""
+        with contextlib.suppress(OSError, AttributeError):  # there may be no stdout any more
+            sys.stdout.flush()
+            write_fully(_STDOUT, f"{line_break}{printable(line)}\n".encode(errors="replace"))
+        if self._expects_steps and self._log and not self._log.has_steps():
+            say("no steps were found, so there is only a total; print lines like `step 20`, or see --step-pattern")
 
-    def _add_usematcha_series(self, *, counts_steps: bool) -> None:
-        from .._outputs.usematcha import UsematchaOutput
 
-        run, provider = self._runtime.run, self._telemetry.meter_provider
-        series = self._series = UsematchaOutput(
-            provider, run.process, run.meter, run.pipeline, counts_steps=counts_steps
-        )
-        devices = run.meter.devices
-        self._telemetry.late_attributes = lambda: (
-            {names.ENERGY_SOURCE: source, names.BACKEND: devices.backend or ""}
-            if (source := series.energy_source())
-            else {}
-        )
-        run.pipeline.outputs.append(series)
+def _set_up_telemetry(options: Options, run_id: str) -> Telemetry:
+    labels, reader, attributes = options.settings.labels, None, {}
+    if options.prometheus:
+        from . import prometheus
 
-    def _listen(self, parser: LogParser, settings: Settings) -> Passage:
-        from .._steps.log_lines import LoggedSteps
-        from .passage import Passage
-        from .suffix import StepLines, Suffixes
-
-        tracker, notices = self._runtime.run.tracker, Notices(self._runtime.run.process, "steps")
-
-        def record(steps: StepWindow, measurement: Measurement) -> None:
-            if notices.has_one():  # an instrumented process of the job records its steps, and knows them better
-                tracker.publish_values(steps.values, steps.last, measurement.end)
-            else:
-                tracker.publish_steps(steps, measurement)
-            if self._series:
-                self._series.add_steps(steps.steps(), measurement)
-
-        steps = LoggedSteps(tracker, record)
-        suffixes = Suffixes(tracker.meter)
-        self._has_steps = lambda: suffixes.has_seen_a_step or notices.has_one()
-        if self._series:
-            suffixes.on_estimate = self._series.add_estimate
-
-        def new_listener() -> StepLines:
-            self._listeners.append(StepLines(parser, suffixes, steps.see))
-            return self._listeners[-1]
-
-        return Passage(new_listener)
+        reader = prometheus.serve(*options.prometheus, labels)
+    if options.has_otlp_flag:
+        say(f"otlp exporter pushing to {exporters.without_credentials(exporters.endpoint('metrics'))}")
+        attributes = {names.RUN_ID: run_id} | {names.LABEL_PREFIX + key: value for key, value in labels.items()}
+    return Telemetry(attributes, reader, options.export_interval_ms)
 
 
 def _file_ends_mid_line(descriptor: int) -> bool:
-    """Only a file can be asked. What went to a terminal or a pipe is gone."""
+    """Whether a file's last line has no newline. What went to a terminal or a pipe is gone, and cannot be known."""
     with contextlib.suppress(OSError):
         if stat.S_ISREG((status := os.fstat(descriptor)).st_mode) and status.st_size:
             with Path(f"/dev/fd/{descriptor}").open("rb", buffering=0) as file:  # anew, as ours is only for writing
                 return os.pread(file.fileno(), 1, status.st_size - 1) != b"\n"
     return False
-
-
-def _widened(totals: RunTotals, own: RunTotals) -> RunTotals:
-    """The summary is of the command's GPUs, even when it ran beside another that had the same run id."""
-    if len(own.measurement.gpus) <= len(totals.measurement.gpus):
-        return totals
-    say("another process of the run reports some of these GPUs, so only the summary has them; see --run-id")
-    return own
-
-
-def _prometheus_readers(arguments: argparse.Namespace, settings: Settings) -> list[object]:
-    if not (address := flags.prometheus_address(arguments)):
-        return []
-    from . import prometheus
-
-    if readers := prometheus.serve(*address):
-        prometheus.warn_of_merged_labels(settings.labels)
-    return readers
-
-
-def _telemetry(arguments: argparse.Namespace, settings: Settings, lineage: Lineage, readers: list[object]) -> Telemetry:
-    os.environ.update(exporters.variables_for(arguments))
-    attributes = {}
-    if arguments.otlp:
-        say(f"otlp exporter pushing to {exporters.without_credentials(exporters.endpoint('metrics'))}")
-        attributes = {names.RUN_ID: lineage.run_id} | {names.LABEL_PREFIX + k: v for k, v in settings.labels.items()}
-    return Telemetry(attributes, readers, arguments.otlp_interval)

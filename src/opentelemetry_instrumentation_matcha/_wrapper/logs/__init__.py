@@ -4,7 +4,3 @@
 from the counts and metrics that `fields` extracts. `counting` remembers earlier lines, and works out how many steps
 each new one stands for.
 """
-
-from ..._steps.log_lines import LogReport as Report  # noqa: F401  # MOVED
-from .parser import LogParser as LogParser  # MOVED
-from .parser import LogStream as LogStream  # MOVED

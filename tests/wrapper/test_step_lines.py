@@ -8,7 +8,7 @@ import pytest
 from opentelemetry_instrumentation_matcha import MatchaInstrumentor
 from opentelemetry_instrumentation_matcha._steps.log_lines import LoggedSteps
 from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser
-from opentelemetry_instrumentation_matcha._wrapper.suffix import StepLines, Suffixes
+from opentelemetry_instrumentation_matcha._wrapper.step_lines import StepLines, Suffixes
 from support.nvml import GPU_IS_LOST
 
 
