@@ -8,12 +8,11 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._records.reader import Warn
-from . import runs
 from .process import GpuTotal, Process
-from .runs import Run
+from .runs import Run, read_runs
 from .step_series import StepSeries, merge_steps
 
 # Steps and totals are measured separately, so the steps may come out a little higher. Beyond this, one is wrong.
@@ -35,7 +34,7 @@ class Split:
 class RunSummary:
     """The figures of one run, which docs/diff.md defines. None is unknown."""
 
-    path: Path  # the first of the paths given that holds some of it
+    path: Path  # the first of the paths given that has some of it
     file: Path  # where it begins
     run_id: str
     hostnames: tuple[str, ...]
@@ -61,20 +60,16 @@ class RunSummary:
 
 def summarize_runs(paths: Sequence[Path], warn: Warn) -> list[RunSummary]:
     """Summarise each run in some files and folders, in the order of `read_runs`. Raises RunFileError."""
-    return [summarize(run) for run in runs.read_runs(paths, warn, detailed=False)]
+    return [summarize(run) for run in read_runs(paths, warn, detailed=False)]
 
 
-def read_runs(paths: Sequence[Path], warn: Warn, _: object) -> list[Run]:  # MOVED
-    return runs.read_runs(paths, warn)
-
-
-def summarize(run: Any, old_path: Any = None) -> RunSummary:  # MOVED: only `run: Run` will stay
+def summarize(run: Run) -> RunSummary:
     """Work out the figures of one run."""
-    processes, path = (run, old_path) if old_path else run
+    processes = run.processes
     medians = _metric_medians(processes)  # first, so that its sorting and the series are not in memory at once
     total, steps = RunTotal(processes), merge_steps(processes)
     return RunSummary(
-        path=path,
+        path=run.path,
         file=processes[0].file,
         run_id=processes[0].run_id,
         hostnames=tuple(sorted({process.hostname for process in processes if process.hostname})),
@@ -238,6 +233,7 @@ def _energy_source(processes: Sequence[Process]) -> str | None:
 
 
 def _split(total: RunTotal, steps: StepSeries) -> Split | None:
+    """Divide the total into start-up, steps and the rest, unless the figures are missing or contradict each other."""
     total_j, steps_j = total.energy_j, steps.total_j
     if not total_j or not steps_j or total.is_from_steps:
         return None

@@ -1,2 +1,0 @@
-from .summary import Interval as Interval  # MOVED
-from .summary import RunTotal as RunTotal  # MOVED
