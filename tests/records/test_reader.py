@@ -179,8 +179,10 @@ class TestRecords:
             assert json.loads(line, object_pairs_hook=list) == json.loads(text, object_pairs_hook=list)
 
     def test_a_file_that_pandas_wrote_back(self, file):
-        pandas = pytest.importorskip("pandas")
-        pandas.read_json(FIRST_RELEASE, lines=True).to_json(file, orient="records", lines=True)
+        """It gives every record every field, as null where it is absent, and so makes floats of whole numbers."""
+        records = [json.loads(line, parse_int=float) for line in FIRST_RELEASE.read_text().splitlines()]
+        nulls = dict.fromkeys(name for record in records for name in record)
+        file.write_text(as_text(nulls | record for record in records))
         original, rewritten = summarize(FIRST_RELEASE)[0], summarize(file)[0]
         assert (rewritten.total_energy_j, rewritten.steps.counts) == (original.total_energy_j, original.steps.counts)
 
