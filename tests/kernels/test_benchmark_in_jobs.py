@@ -9,15 +9,14 @@ import types
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
-from meter.test_gpu import has_gpu
-from opentelemetry_instrumentation_matcha._runtime.benchmark.waiting import wait_for_devices
+from opentelemetry_instrumentation_matcha._runtime.benchmark.measuring import wait_for_devices
 from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from opentelemetry_instrumentation_matcha._semconv import StepSource
 from opentelemetry_instrumentation_matcha._steps.loop import Loop
 from support.bench import ENERGY
 from support.calls import assert_covers, kernel
 from support.jobs import ROOT
-from support.nvml import IDLE_W
+from support.nvml import IDLE_W, has_gpu
 
 
 def test_a_session_gets_its_energy_but_no_step_or_value(bench):
@@ -103,20 +102,27 @@ def test_only_devices_that_torch_has_started_are_waited_for(monkeypatch, in_use)
 
 
 @pytest.mark.torch
-@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="it needs JAX")
-def test_real_jax_is_waited_for_and_no_framework_is_started(jobs):
-    source = """
-        import jax, torch
-        from opentelemetry_instrumentation_matcha._runtime.benchmark.waiting import wait_for_devices
+def test_waiting_does_not_start_the_real_torch():
+    torch = pytest.importorskip("torch")
+    was_started = torch.cuda.is_initialized()
+    wait_for_devices({"loss": torch.ones(1)})
+    assert torch.cuda.is_initialized() == was_started
 
-        wait_for_devices({"loss": torch.ones(1)})
-        print(jax._src.xla_bridge.backends_are_initialized(), torch.cuda.is_initialized())
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="it needs JAX")
+def test_real_jax_is_waited_for_but_not_started(jobs):
+    source = """
+        import jax
+        from opentelemetry_instrumentation_matcha._runtime.benchmark.measuring import wait_for_devices
+
+        wait_for_devices({"loss": 1.0})
+        print(jax._src.xla_bridge.backends_are_initialized())
         slow = jax.jit(lambda x: jax.lax.fori_loop(0, 50, lambda _, y: jax.numpy.tanh(y @ x), x))
         result = {"outputs": [slow(jax.numpy.ones((300, 300)))]}
         wait_for_devices(result)
         print(result["outputs"][0].is_ready())
     """
-    assert jobs.run(sys.executable, jobs.script(source), JAX_PLATFORMS="cpu").stdout == "False False\nTrue\n"
+    assert jobs.run(sys.executable, jobs.script(source), JAX_PLATFORMS="cpu").stdout == "False\nTrue\n"
 
 
 def test_on_its_own_it_starts_no_run_and_leaves_no_thread(jobs):

@@ -84,7 +84,7 @@ def test_an_older_ncu_runs_the_command_once(counters, stand_in):
     assert "ncu failed: unrecognised option '--clock-control'" in result.error
 
 
-def test_the_command_measures_no_energy_however_it_asks(jobs, stand_in):
+def test_the_command_measures_no_energy_however_it_asks(counters, jobs, stand_in, monkeypatch):
     jobs.with_gpus(300)
     script = jobs.script("""
         import time, opentelemetry_instrumentation_matcha as matcha
@@ -93,10 +93,13 @@ def test_the_command_measures_no_energy_however_it_asks(jobs, stand_in):
             time.sleep(0.3)
         print("energy:", session.result.total_energy_j)
     """)
-    job = [MATCHA, "run", "--output", "run.jsonl", sys.executable, script]
-    done = jobs.run(MATCHA, "kernels", "counters", "--ncu", stand_in().path, "--", *job)
-    assert "energy: None" in done.stderr
-    assert "replaying kernels, so no energy is measured" in done.stderr
+    for name, value in jobs.env.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.chdir(jobs.folder)
+    result = counters("--ncu", stand_in().path, "--", MATCHA, "run", "--output", "run.jsonl", sys.executable, script)
+    assert result.status == 0
+    assert "energy: None" in result.err
+    assert "replaying kernels, so no energy is measured" in result.err
     assert jobs.records() == []
 
 

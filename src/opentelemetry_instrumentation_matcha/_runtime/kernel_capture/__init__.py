@@ -1,6 +1,9 @@
-"""The KERNELS setting: profiles a few steps of a live job, and reports their kernels. Imported only if it is set."""
+"""This package is the KERNELS setting: it profiles a few steps of a live job, and reports their kernels.
+
+A run of steps that are profiled together is a window. `windows` decides when one is due and collects its steps,
+`capture` starts and stops the `profiler` round it, and `report` reads its trace. They are imported only on request.
+"""
 
 from .capture import KernelCapture
-from .output import Output
 
-__all__ = ["KernelCapture", "Output"]
+__all__ = ["KernelCapture"]

@@ -1,4 +1,4 @@
-"""Starts and stops the profiler at the ends of steps, and sees to it that it never outlives its window."""
+"""This module starts and stops the profiler at the ends of steps, and sees to it that it never outlives its window."""
 
 from __future__ import annotations
 
@@ -7,33 +7,32 @@ import contextlib
 import functools
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Iterator
 
 from ..._log import Contained, report_bug, warn_once
 from ..._meter.clock import Task
-from ..._outputs import pipeline
-from ..._outputs.pipeline import MeasuredSpan
+from ..._outputs.pipeline import MeasuredRun, MeasuredSpan, Output
 from ..._patches import Patches
 from ..._semconv import StepSource
-from ..._steps.optimizer import Update
+from ..._steps.optimizer import Rounds, Update
+from ..._steps.tracker import StepTracker
 from ..run import Run
-from .output import Output
-from .process import call_on_main_thread, is_child_of_profiled
-from .profiler import Profiler
-from .recording import Recording, StepEnd
-from .schedule import Schedule, Wanted
-from .updates import LiveRounds
+from .profiler import POLL_S, Profiler, call_on_main_thread, is_child_of_profiled
+from .report import Reporter
+from .windows import ProfileWindow, Request, Schedule, StepEnd
 
-_GPU_WAIT_S, _GPU_WAIT_AT_EXIT_S = 10.0, 0.5
-_EXIT_WAIT_S = 2.0
-_EXIT_BUDGET_S = 2.8  # for that, and for stopping the profiler and settling before it
-_MAIN_THREAD_WAIT_S = 0.5
-_SETTLING_WAIT_S = 15.0
-# A window is given up when no step has ended for this long, and for this many times as long as the last one took.
-_LEAST_PATIENCE_S, _PATIENCE_IN_STEPS = 10.0, 3
-_UNKNOWN_STEP_S = 20.0
-_PASS_S = 0.5
-_CUTS = {
+_GPU_WAIT_S = 10.0  # for queued kernels as a window stops, which bounds the harm of a GPU that hangs
+_MAIN_THREAD_WAIT_S = 0.5  # for it to stop the profiler; inside a long call to C, it cannot
+_SETTLING_WAIT_S = 15.0  # well past the few seconds that steps take to settle
+# We may add 3 s to the job's exit. The budget is for stopping the profiler, settling and reporting together.
+_EXIT_BUDGET_S, _EXIT_GPU_WAIT_S, _EXIT_REPORT_WAIT_S = 2.8, 0.5, 2.0
+# A window would fill memory through a long evaluation. So it ends when no step has for this long, and for this many
+# times as long as the last step took. Until a step has been timed, it is assumed to be a slow one.
+_OVERDUE_S, _OVERDUE_STEPS, _ASSUMED_STEP_S = 10.0, 3, 20.0
+_BUSY_INTERVAL_S, _IDLE_INTERVAL_S = 0.5, 60.0  # of the reporting task, which a new window wakes
+_RECENT_STEPS = 16  # enough to include a step that one of several optimizers sits out
+_EARLY_ENDINGS = {
     "profiler": "the job began a profiler of its own",
     "fork": "the job forked, and the child would have inherited the profiler",
     "pause": "steps stopped coming",
@@ -41,206 +40,244 @@ _CUTS = {
 }
 
 
-class KernelCapture(pipeline.Output):
-    """Profiles the steps that the KERNELS setting names. It raises nothing."""
+class KernelCapture(Output):
+    """This profiles the steps that the KERNELS setting names. It raises nothing into the job.
+
+    The main thread opens and stops windows as steps end. The settling task gives them their measurements, and a task of
+    our own then reports them.
+    """
 
     def __init__(self, run: Run) -> None:
         assert run.settings.kernels
         self._run = run
-        self._output = Output(run)
         self._meter, self._clock, self._tracker = run.meter, run.meter.clock, run.tracker
         self._schedule = Schedule(run.settings.kernels)
-        self._rounds = LiveRounds(run.tracker)
-        self._rounds_lock = threading.RLock()  # optimizers can be updated from autograd's threads
-        self._profiler = Profiler(self._clock, functools.partial(self._cut_from_anywhere, "profiler"))
-        self._open: Recording | None = None
-        self._unreported: list[Recording] = []  # with the open one
+        self._reporter = Reporter(run)
+        self._optimizer_steps = _LiveOptimizerSteps(run.tracker)
+        self._profiler = Profiler(self._clock, functools.partial(self._cut_from_any_thread, "profiler"))
+        self._open: ProfileWindow | None = None
+        self._unreported: list[ProfileWindow] = []  # including the open one
         self._task: Task | None = None
-        self._last_end: float | None = None
-        self._last_round: int | None = None
+        self._last_step_end: float | None = None
+        self._last_optimizer_step: int | None = None
         self._ending_since = math.inf
-        self._is_off = self._is_acting = self._closed = False
-        run.tracker.on_step_end, run.optimizer_steps.on_update = self.step_ended, self.optimizer_noted
-        self._meter.on_pass.append(self._follow)
-        self._fork_hook = Patches()
-        self._fork_hook.before_fork(functools.partial(self._cut, "fork"))
-
-    def step_ended(self, time: float, number: int, count: int = 1) -> None:
-        self._act(lambda: self._advance(time, number, count, goes_on=False))
-
-    def optimizer_noted(self, entry: Update) -> None:
-        if self._tracker.is_paused:  # as a benchmark begins, and as it ends
-            self._schedule.note_benchmark(self._clock.now())
-            self._cut_from_anywhere("benchmark")
-        number = None
-        with Contained("counting steps for KERNELS"), self._rounds_lock:
-            number = self._rounds.ended_by(entry)
-        if number is not None:
-            goes_on, self._last_round = number == self._last_round, number
-            self._act(lambda: self._advance(entry[0], number, 1, goes_on=goes_on))
+        self._is_off = self._is_switching = self._is_finished = self._has_declined = False
+        run.tracker.on_step_end, run.optimizer_steps.on_update = self._step_ended, self._optimizer_updated
+        self._meter.on_pass.append(lambda now, flushing: self._copy_from_meter())
+        self._hooks = Patches()
+        self._hooks.before_fork(functools.partial(self._cut, "fork"))
 
     def add_span(self, span: MeasuredSpan) -> None:
-        period = span
-        with Contained("following steps for KERNELS"):
-            if period.steps and period.steps.source is StepSource.LOG:
-                warn_once("kernels", "KERNELS works inside the job; put opentelemetry-instrument before its command")
-            self._schedule.note_steps(period)
-            self._follow()
-            for recording in self._unreported.copy():
-                recording.add_period(period)
+        if span.steps and span.steps.source is StepSource.LOG:
+            self._decline("KERNELS works inside the job; put opentelemetry-instrument before its command")
+        self._schedule.add_span(span)
+        self._copy_from_meter()
+        for window in self._unreported.copy():
+            window.add_span(span)
 
     def stop(self) -> None:
-        """Before the last steps are settled. A profiler that is on when the interpreter ends crashes it."""
+        """Stop profiling, before the last steps are settled. A profiler that is on when Python ends crashes it."""
         self._is_off, self._ending_since = True, min(self._ending_since, self._clock.now())
-        self._cut_from_anywhere("exit")
+        self._cut_from_any_thread("exit")
 
-    def finish(self, run: pipeline.MeasuredRun | None) -> None:
-        """After the last steps are settled: report what there is time for."""
-        self._closed = True
-        if not self._open:  # else it still has to be stopped before a fork
-            self._fork_hook.undo()
-        deadline = min(self._clock.now() + _EXIT_WAIT_S, self._ending_since + _EXIT_BUDGET_S)
-        if not self._open:
-            self._profiler.close()
+    def finish(self, run: MeasuredRun | None) -> None:
+        """Report what there is time for, now that the last steps are settled."""
+        self._is_finished = True
+        deadline = min(self._clock.now() + _EXIT_REPORT_WAIT_S, self._ending_since + _EXIT_BUDGET_S)
+        if not self._open:  # otherwise the main thread has yet to stop it, and does this then
+            self._remove_hooks()
         if self._task:
             self._task.wake()
-        while any(recording is not self._open for recording in self._unreported.copy()):
+        while any(window is not self._open for window in self._unreported.copy()):
             if self._clock.now() > deadline:
                 warn_once("kernels at exit", "the job ended before its last kernels were read; profile earlier steps")
-                self._output.abandon()
+                self._reporter.abandon()
                 return
-            self._clock.sleep(0.002)
-        if self._schedule.missed_all and self._is_wanted():
-            warn_once("kernels", "none of the steps that KERNELS names was profiled; the first step never is")
+            self._clock.sleep(POLL_S)
+        if self._schedule.missed_all and self._is_profiled_process() and not self._has_declined:
+            warn_once("kernels missed", "none of the steps that KERNELS names was profiled; the first step never is")
 
-    def _cut_from_anywhere(self, cause: str) -> None:
+    def _remove_hooks(self) -> None:
+        self._hooks.undo()
+        self._profiler.close()
+
+    def _is_profiled_process(self) -> bool:
+        return self._run.makes_step_spans() and not is_child_of_profiled()
+
+    def _decline(self, reason: str) -> None:
+        self._has_declined = True
+        warn_once(reason, reason)
+
+    # Opening a window, on the training thread
+
+    def _optimizer_updated(self, update: Update) -> None:
+        if self._tracker.is_paused:  # a benchmark is beginning or ending, which is logged as an update
+            self._schedule.note_benchmark(self._clock.now())
+            self._cut_from_any_thread("benchmark")
+        number = None
+        with Contained("counting steps for KERNELS"):
+            number = self._optimizer_steps.step_ended_by(update)
+        if number is not None:
+            is_repeat, self._last_optimizer_step = number == self._last_optimizer_step, number
+            self._step_ended(update[0], number, 1, is_repeat=is_repeat)
+
+    def _step_ended(self, time: float, number: int, count: int, *, is_repeat: bool = False) -> None:
+        """Act on the end of `count` steps. A repeat is a later end for the step that seemed to have ended already."""
+        if self._is_off or self._is_switching or self._meter.closed or self._tracker.is_paused:
+            return
+        try:
+            self._advance(time, number, count, is_repeat)
+        except Exception as error:  # noqa: BLE001
+            report_bug("profiling kernels", error)
+            self._is_off = True
+            self._cut("error")
+
+    def _advance(self, time: float, number: int, count: int, is_repeat: bool) -> None:
+        step_s = _ASSUMED_STEP_S if self._last_step_end is None else time - self._last_step_end
+        self._last_step_end = time
+        is_new = self._open is None
+        if is_new and not is_repeat and (request := self._schedule.due(number, count)) and self._can_profile():
+            self._prepare(request)
+        if not ((window := self._open) and _is_main_thread()) or self._profiler.is_capturing_graph:
+            return
+        with self._switching():
+            named, ends = window.request.steps, window.ends
+            # Preparing takes a while, so recording starts a step later, unless that would miss a named step.
+            if ends or not (is_new or is_repeat) or (named and number + count >= named.start):
+                if not ends:
+                    self._profiler.start()
+                mark = f"matcha step end {len(ends)} at {time:.6f}"
+                ends[len(ends) - is_repeat :] = [StepEnd(time, number, count, mark, self._profiler.mark(mark))]
+            overdue_at = self._clock.now() + max(_OVERDUE_S, _OVERDUE_STEPS * step_s)
+            window.overdue_at = max(overdue_at, window.overdue_at) if is_repeat else overdue_at
+            if window.has_enough():
+                self._stop_window(window, time, _GPU_WAIT_S)
+
+    def _can_profile(self) -> bool:
+        if not self._is_profiled_process():
+            return False
+        if not self._profiler.has_torch:
+            self._decline("KERNELS needs PyTorch, which this job has not imported")
+        elif not _is_main_thread():
+            self._decline("KERNELS profiles only steps that end on the main thread, and this job's do not")
+        elif self._profiler.is_in_use:
+            self._decline("the job's own profiler is on, so KERNELS profiles nothing meanwhile")
+        else:
+            self._profiler.devices = self._meter.devices.torch.context_ordinals()
+            return not self._profiler.is_capturing_graph
+        return False
+
+    def _prepare(self, request: Request) -> None:
+        with self._switching():
+            self._schedule.take(request)
+            self._task = self._task or self._clock.repeat("kernels", self._report_due_windows)
+            self._open = ProfileWindow(request, lambda time: self._meter.boundaries.lag(time).seconds)
+            self._unreported.append(self._open)
+            atexit.register(self.stop)  # in case the run is ended from another thread
+            self._profiler.prepare()
+            self._task.wake()
+
+    # Stopping a window, which only the main thread can do
+
+    def _cut_from_any_thread(self, cause: str) -> None:
         if _is_main_thread():
             self._cut(cause)
         elif self._open:
             call_on_main_thread(functools.partial(self._cut, cause))
             deadline = self._clock.now() + _MAIN_THREAD_WAIT_S
             while self._open and self._clock.now() < deadline:
-                self._clock.sleep(0.002)
-
-    # On the training thread
-
-    def _act(self, action: Callable[[], None]) -> None:
-        try:
-            if not (self._is_off or self._is_acting or self._meter.closed or self._tracker.is_paused):
-                action()
-        except Exception as error:  # noqa: BLE001
-            report_bug("profiling kernels", error)
-            self._is_off = True
-            self._cut("error")
-
-    def _advance(self, time: float, number: int, count: int, *, goes_on: bool) -> None:
-        """With `goes_on`, it is the step that seemed to have ended already."""
-        step_s, self._last_end = _UNKNOWN_STEP_S if self._last_end is None else time - self._last_end, time
-        is_new = self._open is None
-        if is_new and not goes_on and (wanted := self._schedule.due(number, count)) and self._may_profile():
-            with self._acting():
-                self._prepare(wanted)
-        if not ((recording := self._open) and _is_main_thread()) or self._profiler.must_wait:
-            return
-        with self._acting():
-            steps, ends = recording.wanted.steps, recording.ends
-            if ends or not (is_new or goes_on) or (steps and number + count >= steps.start):
-                if not ends:
-                    self._profiler.start()
-                mark = f"matcha step end {len(ends)} at {time:.6f}"
-                end = StepEnd(time, number, count, mark, self._profiler.mark(mark))
-                ends[len(ends) - goes_on :] = [end]
-            overdue_at = self._clock.now() + max(_LEAST_PATIENCE_S, _PATIENCE_IN_STEPS * step_s)
-            recording.overdue_at = max(overdue_at, recording.overdue_at) if goes_on else overdue_at
-            if ends and recording.is_met:
-                self._stop(recording, time, _GPU_WAIT_S)
-
-    def _may_profile(self) -> bool:
-        if not self._is_wanted():
-            return False
-        if not self._profiler.is_available:
-            problem = "KERNELS needs PyTorch, which this job has not imported"
-        elif not _is_main_thread():
-            problem = "KERNELS profiles only steps that end on the main thread, and this job's do not"
-        elif self._profiler.is_taken:
-            problem = "the job's own profiler is on, so KERNELS stands aside"
-        else:
-            self._profiler.use_devices(self._meter.devices.torch.context_ordinals())
-            return not self._profiler.must_wait
-        warn_once("kernels", problem)
-        return False
-
-    def _is_wanted(self) -> bool:
-        return self._run.makes_step_spans() and not is_child_of_profiled()
-
-    def _prepare(self, wanted: Wanted) -> None:
-        self._schedule.take(wanted)
-        self._task = self._task or self._clock.repeat("kernels", self._work)
-        self._open = Recording(wanted, lambda time: self._meter.boundaries.lag(time).seconds)
-        self._unreported.append(self._open)
-        atexit.register(self.stop)  # in case the run has been ended from another thread
-        self._profiler.prepare()
-        self._task.wake()
+                self._clock.sleep(POLL_S)
 
     def _cut(self, cause: str) -> None:
-        """End the window now. Its whole steps are still reported."""
-        if not ((recording := self._open) and _is_main_thread()) or self._is_acting or self._meter.is_abandoned:
+        """End the open window now. Its whole steps are still reported."""
+        if not ((window := self._open) and _is_main_thread()) or self._is_switching or self._meter.is_abandoned:
             return
-        with Contained("stopping the profiler"), self._acting():
-            if cause == "pause" and (self._clock.now() < recording.overdue_at or self._profiler.must_wait):
+        with Contained("stopping the profiler"), self._switching():
+            if cause == "pause" and (self._clock.now() < window.overdue_at or self._profiler.is_capturing_graph):
                 return
-            recording.cut_by = cause
-            self._stop(recording, self._clock.now(), _GPU_WAIT_S if cause in _CUTS else _GPU_WAIT_AT_EXIT_S)
-            if cause in _CUTS:
-                self._schedule.put_back(recording.wanted, has_steps=len(recording.ends) > 1)
-                warn_once(f"kernels cut by {cause}", f"the kernel capture ended early, because {_CUTS[cause]}")
+            window.cut_by, reason = cause, _EARLY_ENDINGS.get(cause)  # the others end all profiling
+            self._stop_window(window, self._clock.now(), _GPU_WAIT_S if reason else _EXIT_GPU_WAIT_S)
+            if reason:
+                self._schedule.put_back(window.request, had_steps=len(window.ends) > 1)
+                warn_once(f"kernels cut by {cause}", f"the kernel capture ended early, because {reason}")
 
-    def _stop(self, recording: Recording, until: float, gpu_wait_s: float) -> None:
+    def _stop_window(self, window: ProfileWindow, host_end: float, gpu_wait_s: float) -> None:
         try:
-            recording.until, recording.lacks_kernels = until, True
-            with contextlib.suppress(RuntimeError):  # a fault of the job's kernels, which it will meet itself
-                recording.lacks_kernels = not self._profiler.wait_for_gpus(gpu_wait_s)
-        finally:
+            window.host_end, window.is_incomplete = host_end, True
+            with contextlib.suppress(RuntimeError):  # a fault in the job's kernels, which it will meet itself
+                window.is_incomplete = not self._profiler.wait_for_gpus(gpu_wait_s)
+        finally:  # even after a Ctrl-C
             try:
-                recording.busy_until = self._clock.now()
-                recording.export = self._profiler.stop()
+                window.gpu_end = self._clock.now()
+                window.export = self._profiler.stop()
             finally:
-                self._open, recording.stopped_at = None, self._clock.now()
+                self._open, window.stopped_at = None, self._clock.now()
                 atexit.unregister(self.stop)
-                if self._closed:
-                    self._profiler.close()
+                if self._is_finished:
+                    self._remove_hooks()
 
     @contextlib.contextmanager
-    def _acting(self) -> Iterator[None]:
-        """A call from `call_on_main_thread` can come between any two lines."""
-        self._is_acting = True
+    def _switching(self) -> Iterator[None]:
+        """Keep out a call from `call_on_main_thread`, which can come between any two lines."""
+        self._is_switching = True
         try:
             yield
         finally:
-            self._is_acting = False
+            self._is_switching = False
 
     # On other tasks
 
-    def _follow(self, now: float = 0.0, flushing: bool = False) -> None:
-        for recording in self._unreported.copy():
-            measured = selection.measured if (selection := self._meter.devices.selection) else ()
-            recording.follow(sensor for sensor in measured if sensor.identity.is_accelerator)
+    def _copy_from_meter(self) -> None:
+        for window in self._unreported.copy():
+            sensors = selection.measured if (selection := self._meter.devices.selection) else ()
+            window.copy_from_meter(sensor for sensor in sensors if sensor.identity.is_accelerator)
 
-    def _work(self) -> float | None:
-        closed, now = self._closed, self._clock.now()
-        if (recording := self._open) and now > recording.overdue_at:  # it would fill memory through a long evaluation
+    def _report_due_windows(self) -> float | None:
+        """Make one pass of the reporting task, and return the time until the next."""
+        is_last_pass, now = self._is_finished, self._clock.now()
+        if (window := self._open) and now > window.overdue_at:
             call_on_main_thread(functools.partial(self._cut, "pause"))
-        # Reading a trace takes the GIL, which would slow a benchmark's calls.
-        for recording in self._unreported.copy() if closed or not self._tracker.is_paused else ():
-            if recording.stopped_at < math.inf and (
-                closed or recording.is_settled or now > recording.stopped_at + _SETTLING_WAIT_S
-            ):
+        if self._tracker.is_paused and not is_last_pass:  # reading a trace takes the GIL, which would slow a benchmark
+            return _BUSY_INTERVAL_S
+        for window in self._unreported.copy():
+            if window.stopped_at == math.inf:
+                continue
+            if is_last_pass or window.is_settled or now > window.stopped_at + _SETTLING_WAIT_S:
                 with Contained("reporting kernels"):
-                    self._output.report(recording)
-                self._unreported.remove(recording)
+                    self._reporter.report(window)
+                self._unreported.remove(window)
                 if not self._unreported:
-                    self._schedule.note_quiet(self._clock.now())
-        return None if closed else _PASS_S if self._unreported else 60.0
+                    self._schedule.note_all_reported(self._clock.now())
+        if is_last_pass:
+            return None
+        return _BUSY_INTERVAL_S if self._unreported else _IDLE_INTERVAL_S
+
+
+class _LiveOptimizerSteps:
+    """This numbers the optimizers' steps as they happen, by the rule that the settling task later numbers spans by."""
+
+    def __init__(self, tracker: StepTracker) -> None:
+        self._tracker = tracker
+        self._lock = threading.RLock()  # optimizers can be updated from autograd's threads
+        self._rounds = Rounds()
+        self._number = self._updates = self._fewest_updates = 0
+        self._recent_updates: deque[int] = deque(maxlen=_RECENT_STEPS)  # how many each step had
+
+    def step_ended_by(self, update: Update) -> int | None:
+        """Return the step that an update seems to end, as a recent step had no more. A later one may yet join it."""
+        time, _, context = update
+        with self._lock:
+            if time < self._tracker.step_spans_since:
+                self._rounds.add(update)
+            if context is None or not (latest := self._rounds.open) or latest.time != time:
+                return None
+            if latest.number != self._number:
+                if self._updates:
+                    self._recent_updates.append(self._updates)
+                self._number, self._updates = latest.number, 0
+                self._fewest_updates = min(self._recent_updates, default=0)
+            self._updates += 1
+            return self._number if self._updates >= self._fewest_updates else None
 
 
 def _is_main_thread() -> bool:

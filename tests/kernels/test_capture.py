@@ -12,7 +12,6 @@ from opentelemetry_instrumentation_matcha._cli import main
 from opentelemetry_instrumentation_matcha._runtime.settings import KernelSteps, parse_setting
 from support.bench import ENERGY
 from support.capture import APPORTIONED
-from support.jobs import MATCHA
 
 torch = pytest.importorskip("torch")
 pytestmark = pytest.mark.torch
@@ -110,10 +109,12 @@ def test_an_unsampled_step_has_no_orphans(job, bench, cupti):
     assert (job.gemms(), bench.spans()) == ({3: 3}, [])
 
 
-def test_upload_replays_the_spans(job, bench, cupti, jobs):
+def test_upload_replays_the_spans(job, bench, cupti, jobs, monkeypatch):
     with job.running("3-5"):
         job.train(6)
-    jobs.run(MATCHA, "upload", job.path, XDG_STATE_HOME=str(jobs.folder))
+    for name, value in (jobs.env | {"XDG_STATE_HOME": str(jobs.folder)}).items():
+        monkeypatch.setenv(name, value)
+    assert main(["upload", str(job.path)]) == 0
     live = [dict(span.attributes) for span in bench.spans("gpu.kernel")]
     assert len(live) == 6
     assert [span.attributes for span in jobs.got.spans("gpu.kernel")] == live

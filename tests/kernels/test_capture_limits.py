@@ -2,7 +2,7 @@
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._runtime.kernel_capture import aggregates, archive, output, schedule
+from opentelemetry_instrumentation_matcha._runtime.kernel_capture import report, windows
 from support.capture import APPORTIONED, is_profiling
 
 pytestmark = pytest.mark.torch
@@ -34,27 +34,27 @@ def test_steps_that_always_vary_are_no_jump(job, bench):
 def test_a_window_is_bounded(job, warnings):
     with job.running("2-1000"):
         job.train(60, seconds=0.03)
-    assert job.profiled == list(range(2, 2 + schedule.MOST_STEPS))
+    assert job.profiled == list(range(2, 2 + windows.MAX_STEPS))
     assert "at most 50 steps" in warnings()[0]
 
 
 def test_windows_are_bounded(job):
     with job.running(list(range(3, 40, 3))):
         job.train(40, seconds=0.03)
-    assert job.profiled == list(range(3, 40, 3))[: schedule.MOST_WINDOWS]
+    assert job.profiled == list(range(3, 40, 3))[: windows.MAX_WINDOWS]
 
 
 def test_names_are_bounded_and_still_add_up(job, cupti):
     with job.running(2):
         job.train(3, seconds=1, names=[f"k{n}" for n in range(150)])
     (record,) = job.records()
-    assert len(record["kernels"]) == aggregates.MOST_NAMES
+    assert len(record["kernels"]) == report.MAX_NAMES
     assert (record["kernels"][-1]["name"], record["kernels"][-1]["count"]) == ("(other kernels)", 51)
     assert sum(k[APPORTIONED] for k in record["kernels"]) + record["idle_energy_j"] == pytest.approx(record["energy_j"])
 
 
 def test_disk_is_bounded(job, cupti, monkeypatch, warnings):
-    monkeypatch.setattr(archive, "MOST_SAVED_BYTES", 10)
+    monkeypatch.setattr(report, "MAX_SAVED_BYTES", 10)
     with job.running(3):
         job.train(4)
     assert job.gemms() == {3: 3}
@@ -63,7 +63,7 @@ def test_disk_is_bounded(job, cupti, monkeypatch, warnings):
 
 
 def test_a_trace_that_is_too_large_is_not_read(job, cupti, monkeypatch, warnings):
-    monkeypatch.setattr(output, "MOST_TRACE_BYTES", 10)
+    monkeypatch.setattr(report, "MAX_TRACE_BYTES", 10)
     with job.running(3):
         job.train(4)
     assert [(record["kernels"], record["cut_by"]) for record in job.records()] == [([], "error")]

@@ -8,7 +8,7 @@ import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._meter.manual_clock import ManualClock
-from opentelemetry_instrumentation_matcha._runtime.kernel_capture import capture, output, profiler
+from opentelemetry_instrumentation_matcha._runtime.kernel_capture import capture, profiler, report
 from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from support.capture import is_profiling
 from support.jobs import eventually
@@ -21,16 +21,16 @@ def adds(profile):
     return sum(event.name == "aten::add" for event in profile.events())
 
 
-def test_it_stands_aside_for_the_jobs_profiler(job, warnings):
+def test_it_yields_to_the_jobs_profiler(job, warnings):
     with job.running("3-4"), torch.profiler.profile() as theirs:
         for _ in range(6):
             torch.ones(1) + 1
             job.train(1)
     assert (adds(theirs), job.records()) == (6, [])
-    assert ["stands aside" in warning for warning in warnings()] == [True]
+    assert ["own profiler is on" in warning for warning in warnings()] == [True]
 
 
-def test_it_stands_aside_for_one_that_is_warming_up(job):
+def test_it_yields_to_one_that_is_warming_up(job):
     with (
         job.running("3-4"),
         torch.profiler.profile(schedule=torch.profiler.schedule(wait=0, warmup=5, active=9)) as theirs,
@@ -78,7 +78,17 @@ def test_other_threads_are_not_profiled(job, warnings):
         thread.start()
         thread.join()
     assert job.profiled == []
-    assert "main thread" in warnings()[0]
+    assert ["main thread" in warning for warning in warnings()] == [True]
+
+
+def test_one_reason_for_not_profiling_does_not_hide_another(job, warnings):
+    with job.running("3-9"):
+        thread = threading.Thread(target=job.train, args=[3])
+        thread.start()
+        thread.join()
+        with torch.profiler.profile():
+            job.train(7)
+    assert ["main thread" in warnings()[0], "own profiler is on" in warnings()[1]] == [True, True]
 
 
 @pytest.mark.parametrize("method", ["prepare_trace", "start_trace", "export_chrome_trace"])
@@ -106,7 +116,7 @@ def test_waiting_for_a_gpu_is_bounded(monkeypatch, finishes_after_s, finished):
 
     monkeypatch.setattr(torch.cuda, "current_stream", {3: Stream()}.get)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    waiting.use_devices({3})
+    waiting.devices = {3}
     assert waiting.wait_for_gpus(2) is finished
     assert clock.now() - began == pytest.approx(min(finishes_after_s, 2), abs=0.01)
 
@@ -127,12 +137,10 @@ def test_a_signal_that_comes_while_a_window_is_ended_reaches_the_job(job, bench,
 def test_the_waits_at_the_end_add_up_to_under_three_seconds(job, bench, monkeypatch, warnings):
     with job.running("3-9"):
         job.train(4)
-        meter = shared_runtime.current().run.meter
-        finish = meter.finish
-        monkeypatch.setattr(meter, "finish", lambda: (finish(), bench.work(2.5))[0])  # as with a driver that hangs
-        monkeypatch.setattr(
-            shared_runtime.current().run._kernels._task, "run", lambda: False
-        )  # and a reading that never ends
+        run = shared_runtime.current().run
+        finish = run.meter.finish
+        monkeypatch.setattr(run.meter, "finish", lambda: (finish(), bench.work(2.5))[0])  # as with a driver that hangs
+        monkeypatch.setattr(run._kernels._task, "run", lambda: False)  # and a reading that never ends
         began = bench.clock.now()
     assert 2.5 < bench.clock.now() - began < 3
     assert "ended before its last kernels were read" in warnings()[0]
@@ -196,8 +204,8 @@ def test_a_slow_reading_neither_holds_up_the_end_nor_leaves_files(tmp_path, monk
         released.wait(60)
         raise FileNotFoundError(path)
 
-    monkeypatch.setattr(output, "read_trace", read_slowly)
-    monkeypatch.setattr(capture, "_EXIT_WAIT_S", 0.01)
+    monkeypatch.setattr(report, "read_trace", read_slowly)
+    monkeypatch.setattr(capture, "_EXIT_REPORT_WAIT_S", 0.01)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with matcha.session(backend="simulated", kernels=2) as session:
         for number in (1, 2):

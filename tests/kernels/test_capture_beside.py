@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
-from opentelemetry_instrumentation_matcha._runtime.kernel_capture import output
+from opentelemetry_instrumentation_matcha._runtime.kernel_capture import report
 from support.bench import ENERGY
 from support.calls import assert_covers, kernel
 from support.capture import APPORTIONED, is_profiling
@@ -132,8 +132,8 @@ def test_a_benchmark_is_neither_profiled_nor_disturbed_by_reading(job, bench, mo
         seen.add((is_profiling(), len(read)))
         kernel(bench, 0.1)()
 
-    seen, read, read_trace = set(), [], output.read_trace
-    monkeypatch.setattr(output, "read_trace", lambda path: read.append(path) or read_trace(path))
+    seen, read, read_trace = set(), [], report.read_trace
+    monkeypatch.setattr(report, "read_trace", lambda path: read.append(path) or read_trace(path))
     with job.running("4-9"):
         job.train(steps)
         result = matcha.benchmark(call, warmup_s=15)

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from meter.test_gpu import pytestmark  # noqa: F401
 from support.jobs import MATCHA
+from support.nvml import has_gpu
+
+pytestmark = [pytest.mark.gpu, pytest.mark.torch, pytest.mark.skipif(not has_gpu(), reason="there is no NVIDIA GPU")]
 
 TRAIN = """
     import sys, torch

@@ -1,1 +1,0 @@
-from .timing import busy_ns as busy_ns  # MOVED

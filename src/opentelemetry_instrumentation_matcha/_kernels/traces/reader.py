@@ -1,1 +1,0 @@
-from .kineto import STEP_PREFIX as STEP_PREFIX  # MOVED

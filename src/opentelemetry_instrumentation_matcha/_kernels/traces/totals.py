@@ -1,1 +1,0 @@
-from .timing import totals_by as totals_by  # MOVED
