@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._kernels.errors import KernelFileError
+from opentelemetry_instrumentation_matcha._files import FileError
 from opentelemetry_instrumentation_matcha._kernels.traces import chrome_json, kineto
 from support.runfiles import Recording
 from support.traces import SMALL, column, gpu, host, text_of
@@ -43,7 +43,7 @@ def test_a_trace_that_is_cut_anywhere_says_so(tmp_path, whole):
     (path := tmp_path / "trace").write_bytes(whole)
     for size in range(len(whole) - 1, 1, -1):
         os.truncate(path, size)
-        with pytest.raises(KernelFileError, match="cut off"):
+        with pytest.raises(FileError, match="cut off"):
             kineto.read_trace(path)
 
 

@@ -61,14 +61,6 @@ class KernelSummary(NamedTuple):
     launches: list[LaunchSummary]
 
 
-class CopySummary(NamedTuple):
-    """This sums up the copies of one kind."""
-
-    name: str
-    totals: Totals
-    size_bytes: int | None
-
-
 class StepSummary(NamedTuple):
     """This sums up the kernels that one step launched. Its busy time includes its copies."""
 
@@ -89,7 +81,7 @@ class TraceSummary:
     launched_times: BusyTimes
     unassigned: Totals  # the kernels whose call is not
     kernels: list[KernelSummary]
-    copies: list[CopySummary]
+    copies: dict[str, Totals]
     collectives: dict[Collective, Totals]
     operators: dict[str, Totals]
     scopes: dict[str, Totals]  # each includes those inside it
@@ -114,7 +106,7 @@ def summarize_trace(trace: Trace) -> TraceSummary:
         launched_times=busy_times(launched, span_ns(launched)),
         unassigned=Totals([kernel for kernel in kernels if not kernel.call]),
         kernels=[_kernel(trace, name, totals) for name, totals in totals_by_name(kernels).items()],
-        copies=[_copy(name, totals) for name, totals in totals_by_name(trace.copies).items()],
+        copies=totals_by_name(trace.copies),
         collectives={key: totals for key, totals in totals_by(lambda one: one.collective, kernels).items() if key},
         operators=_by_known_name(lambda kernel: origins[kernel.call].operator, kernels),
         scopes=_by_scope(kernels, origins),
@@ -138,11 +130,6 @@ def _occupancy(device: Device, launch: Launch) -> Occupancy | None:
         return None
     occupancy = theoretical_occupancy(sm, math.prod(launch.block), launch.registers, launch.shared_memory_bytes)
     return occupancy if occupancy.blocks else None  # the kernel did run, so the trace must misdescribe it
-
-
-def _copy(name: str, totals: Totals) -> CopySummary:
-    sizes = [copy.size_bytes for copy in totals.activities if copy.size_bytes is not None]
-    return CopySummary(name, totals, sum(sizes) if len(sizes) == totals.count else None)
 
 
 def _by_known_name(name_of: Callable[[Activity], str | None], kernels: Sequence[Activity]) -> dict[str, Totals]:

@@ -10,11 +10,12 @@ from typing import Any
 
 from .._analysis.kernel_energy import NotMeasuredError, trace_energy
 from .._analysis.kernel_summary import find_in_trace, summarize_trace
+from .._files import FileError
 from .._job.process import OWNER_VARIABLE, REPLAYED_VARIABLE
 from .._kernels.counters.model import ProfiledKernel
 from .._kernels.counters.profiling import Bounds, profile_command
 from .._kernels.counters.reader import read_profile
-from .._kernels.errors import KernelFileError
+from .._kernels.toolkit import ToolError
 from .._kernels.traces.kineto import read_trace
 from .._messages import CommandError, say
 from .._records.reader import RunFileError
@@ -49,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Run the chosen command, and return its status."""
     try:
         return int(arguments.handler(arguments))
-    except (KernelFileError, RunFileError, NotMeasuredError) as error:
+    except (FileError, ToolError, RunFileError, NotMeasuredError) as error:
         raise CommandError(str(error)) from error
 
 

@@ -16,7 +16,7 @@ _TIMEOUT_S = 300  # only to end a tool that hangs: a cubin takes about a second
 
 
 class ToolError(Exception):
-    """A tool is missing or has refused its input. Where it gave a reason, that is the message."""
+    """One of NVIDIA's tools is missing or has failed. The message gives the cause and any remedy."""
 
 
 def install_hint() -> str:

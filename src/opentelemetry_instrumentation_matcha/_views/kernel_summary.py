@@ -33,7 +33,7 @@ def _joules(totals: Totals, energy: Energy) -> float | None:
 def _energy_parts(summary: TraceSummary, energy: TraceEnergy) -> dict[str, float]:
     return {
         "kernels": energy.parts.joules(summary.all_kernels.activities),
-        "copies": energy.parts.joules(copy for copies in summary.copies for copy in copies.totals.activities),
+        "copies": energy.parts.joules(copy for copies in summary.copies.values() for copy in copies.activities),
         "idle": energy.parts.idle_j,
     }
 
@@ -58,7 +58,7 @@ def summary_json(summary: TraceSummary, energy: Energy) -> Json:
         "launched": {"count": summary.launched_count, **_times_json(summary.launched_times)},
         "unassigned": row(summary.unassigned, {}),
         "kernels": [_kernel_json(kernel, energy) for kernel in summary.kernels],
-        "copies": [row(one.totals, {"name": one.name}, bytes=one.size_bytes) for one in summary.copies],
+        "copies": [row(totals, {"name": name}, bytes=totals.size_bytes) for name, totals in summary.copies.items()],
         "collectives": [
             row(totals, collective._asdict(), max_us=totals.percentile_us(100))
             for collective, totals in summary.collectives.items()
@@ -144,7 +144,9 @@ def summary_document(summary: TraceSummary, energy: Energy, top: int) -> Block:
         _entry(_short_name(one), one.totals, energy, *(f"{one.totals.percentile_us(p):,.1f}" for p in (50, 95, 100)))
         for one in summary.kernels
     ]
-    copies = [_entry(one.name, one.totals, energy, formatted(one.size_bytes, "{:,.3f}", 1e6)) for one in summary.copies]
+    copies = [
+        _entry(name, one, energy, formatted(one.size_bytes, "{:,.3f}", 1e6)) for name, one in summary.copies.items()
+    ]
     return Document(
         Lines(*_overview(summary)),
         Lines(*_energy_lines(summary, energy)),

@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..._files import FileError
 from .. import toolkit
-from ..errors import KernelFileError
 from ..occupancy import RESERVED_SHARED_MEMORY_BYTES
 from .containers import PTX_REMEDY, BadBinaryError, Cubin, Extent, KernelSymbol, find_device_code, read_cubin
 from .model import CompiledKernel
@@ -54,7 +54,7 @@ class Selection:
 def read_binary(
     path: Path, selection: Selection, warn: Callable[[str], None], *, listing: bool
 ) -> list[CompiledKernel]:
-    """Return the chosen kernels by name and architecture, or raise KernelFileError.
+    """Return the chosen kernels by name and architecture, or raise FileError or ToolError.
 
     A kernel that several source files compiled alike is given once. With `listing`, each keeps its instructions.
     """
@@ -71,9 +71,9 @@ def read_binary(
             for problem in dict.fromkeys(problems):
                 warn(problem)
     except BadBinaryError as error:
-        raise KernelFileError(f"{path}: {error}") from error
+        raise FileError(f"{path}: {error}") from error
     except OSError as error:
-        raise KernelFileError(f"{error.filename or path}: {error.strerror}") from error
+        raise FileError(f"{error.filename or path}: {error.strerror}") from error
     if any(cubin.is_relocatable for cubin, _ in chosen):
         warn("this code has not been linked yet, so its stack is unknown and its registers may still rise")
     distinct = _sorted_and_distinct([kernel for _, kernels in chosen for kernel in kernels.values()])
@@ -90,7 +90,7 @@ class _Fatbin:
 
     def __init__(self, code: Extent, folder: Path) -> None:
         if not (copies := toolkit.find_all("cuobjdump")):
-            raise KernelFileError(f"NVIDIA's cuobjdump was not found; {toolkit.install_hint()}")
+            raise toolkit.ToolError(f"NVIDIA's cuobjdump was not found; {toolkit.install_hint()}")
         self._program = copies[0]
         self._folder = folder
         (folder / self._NAME).write_bytes(code.read())

@@ -7,8 +7,7 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from ..errors import KernelFileError
-from ..toolkit import toolkit_folders
+from ..toolkit import ToolError, toolkit_folders
 
 NO_CONFIG_FILE = {"--config-file": "off"}  # otherwise one in the working folder could set any option
 MAX_ERRORS = 20  # to keep in memory; it may print one for every launch
@@ -40,14 +39,14 @@ def find(given: str | None) -> str:
     """Return the full path of the ncu that the user has named, or else of the first that is installed."""
     if given:
         if not (program := shutil.which(given)):
-            raise KernelFileError(f"{given}: no such program; --ncu takes the path of Nsight Compute's `ncu`")
+            raise ToolError(f"{given}: no such program; --ncu takes the path of Nsight Compute's `ncu`")
         return str(Path(program).absolute())
     newest_first = sorted(map(str, Path(_STANDALONE_FOLDER).glob("2*")), reverse=True)
     for folder in (None, *toolkit_folders(), *newest_first):
         # The command of npm-check-updates has the same name, and would edit a package.json.
         if (program := shutil.which("ncu", path=folder)) and "node_modules" not in Path(program).resolve().parts:
             return str(Path(program).absolute())
-    raise KernelFileError(
+    raise ToolError(
         "Nsight Compute (ncu) was not found. Install it with the CUDA toolkit, with `conda install -c conda-forge "
         "nsight-compute` or from https://developer.nvidia.com/nsight-compute, or give its path with --ncu"
     )

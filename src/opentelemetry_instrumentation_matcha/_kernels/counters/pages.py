@@ -14,7 +14,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from ..errors import KernelFileError
+from ..._files import FileError
 from ..names import demangle
 from . import metrics, ncu
 from .model import Advice, Instruction, Launch, LaunchKey, Listing, Profile, SourceLine, samples_in
@@ -38,12 +38,12 @@ _COUNT_WITH_DECIMAL_COMMA = re.compile(r"\d+(\.\d{3})+|[\d.]+,(\d\d?|\d{4,}|\d+[
 _SWAP_SEPARATORS = str.maketrans(",.", ".,")
 
 
-class NoCountersError(KernelFileError):
+class NoCountersError(FileError):
     """A page has no counters, as opposed to ones that cannot be read."""
 
 
 def read_pages(name: object, lines: Iterable[str]) -> Profile:
-    """Read whichever pages some lines of CSV hold, or raise KernelFileError with `name` for the file."""
+    """Read whichever pages some lines of CSV hold, or raise FileError with `name` for the file."""
     rows, launches, source = _Rows(lines), _LaunchPages(), _SourcePage()
     page: _LaunchPages | _SourcePage | None = None
     try:
@@ -57,7 +57,7 @@ def read_pages(name: object, lines: Iterable[str]) -> Profile:
         profile = Profile(launches.finish(), source.finish())
     except ValueError as error:
         line = error.line if isinstance(error, _CellError) else rows.line_number
-        raise KernelFileError(f"{name}, line {line}: {error}") from None
+        raise FileError(f"{name}, line {line}: {error}") from None
     if profile.launches or profile.listings:
         return profile
     if rows.is_blank:

@@ -18,7 +18,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO
 
-from ..errors import KernelFileError
+from ..._files import FileError
+from ..toolkit import ToolError
 from . import ncu
 from .metrics import BANK_CONFLICTS_METRIC
 from .model import Profile
@@ -63,21 +64,19 @@ class _Outcome:
 def profile_command(
     command: Sequence[str], environment: Mapping[str, str], bounds: Bounds, given_ncu: str | None, keep_as: Path | None
 ) -> tuple[Profile, str | None]:
-    """Run a pass, and return its profile with a warning if it fell short. If it has none, raise KernelFileError.
+    """Run a pass, and return its profile with a warning if it fell short. It raises ToolError or FileError.
 
     What ncu and the command print goes to stderr. The report is copied to `keep_as`, which must be a new file.
     """
     if os.name != "posix":
-        raise KernelFileError(
-            "a pass runs on Linux only; run ncu yourself with --clock-control none, and name its report"
-        )
+        raise ToolError("a pass runs on Linux only; run ncu yourself with --clock-control none, and name its report")
     program, command = ncu.find(given_ncu), _with_full_path(command)
     with tempfile.TemporaryDirectory(prefix="matcha-") as folder:
         stem = Path(folder, "pass")
         with _reserved(keep_as) if keep_as else contextlib.nullcontext():
             outcome = _run_ncu(program, [*_options(bounds, stem), *command], environment, bounds.seconds)
             if not (report := next(Path(folder).glob(f"{stem.name}.ncu-rep*"), None)):  # .ncu-repz if compressed
-                raise KernelFileError(_failure(outcome, bounds) or _why_nothing_was_profiled(bounds))
+                raise ToolError(_failure(outcome, bounds) or _why_nothing_was_profiled(bounds))
             if keep_as:
                 shutil.copyfile(report, keep_as)
         profile = read_report(report, program)
@@ -92,9 +91,9 @@ def _with_full_path(command: Sequence[str]) -> list[str]:
     name = command[0]
     if not (program := shutil.which(name)):
         hint = "; no option is passed on to ncu" if name.startswith(("-", "@")) else ""
-        raise KernelFileError(f"{name}: command not found, or not executable{hint}")
+        raise ToolError(f"{name}: command not found, or not executable{hint}")
     if Path(name).name in _PROFILERS:
-        raise KernelFileError(f"{name} cannot run inside ncu, which matcha starts itself; give the job's own command")
+        raise ToolError(f"{name} cannot run inside ncu, which matcha starts itself; give the job's own command")
     return [str(Path(program).absolute()), *command[1:]]
 
 
@@ -104,15 +103,15 @@ def _reserved(path: Path) -> Iterator[None]:
     try:
         path.touch(exist_ok=False)
     except FileExistsError:
-        raise KernelFileError(f"{path} exists already; give --output a new name") from None
+        raise FileError(f"{path} exists already; give --output a new name") from None
     except OSError as error:
-        raise KernelFileError(f"{path}: {error.strerror}") from error
+        raise FileError(f"{path}: {error.strerror}") from error
     try:
         yield
     except BaseException as error:
         path.unlink(missing_ok=True)
         if isinstance(error, OSError):
-            raise KernelFileError(f"cannot save the report: {error.strerror}") from error
+            raise FileError(f"cannot save the report: {error.strerror}") from error
         raise
 
 
@@ -169,7 +168,7 @@ def _run(command: list[str], environment: Mapping[str, str], seconds: float) -> 
             command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, start_new_session=True
         )
     except OSError as error:
-        raise KernelFileError(f"{command[0]}: {error.strerror}") from error
+        raise ToolError(f"{command[0]}: {error.strerror}") from error
     relay = threading.Thread(target=_relay, args=(process.stdout, outcome.errors), daemon=True)
     try:
         with _exiting_on_signals():

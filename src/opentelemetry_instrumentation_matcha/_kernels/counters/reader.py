@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..._files import FileError, open_text
-from ..errors import KernelFileError
+from ..toolkit import ToolError
 from . import ncu
 from .model import Profile
 from .pages import NoCountersError, read_pages
@@ -23,14 +23,14 @@ _SOURCE_PAGES = ({"--page": "source", "--print-source": "sass"}, {"--page": "sou
 
 
 def read_profile(paths: Sequence[Path], given_ncu: str | None) -> Profile:
-    """Put the files of one pass together, or raise KernelFileError. Only a report needs ncu to be installed."""
+    """Put the files of one pass together, or raise FileError or ToolError. Only a report needs ncu."""
     profile = Profile()
     for path in paths:
         if not path.exists():
-            raise KernelFileError(f"{path}: no such file; to profile a command, put -- before it")
+            raise FileError(f"{path}: no such file; to profile a command, put -- before it")
         part = read_report(path, ncu.find(given_ncu)) if _is_report(path) else _read_csv(path)
         if not profile.is_same_pass(part):
-            raise KernelFileError(f"{path} is of another pass than {paths[0]}; read one pass at a time")
+            raise FileError(f"{path} is of another pass than {paths[0]}; read one pass at a time")
         profile.merge(part)
     return profile
 
@@ -38,7 +38,7 @@ def read_profile(paths: Sequence[Path], given_ncu: str | None) -> Profile:
 def read_report(path: Path, program: str) -> Profile:
     """Have the ncu at `program` export each page of a report, and read them."""
     if path.stat().st_size > MAX_REPORT_BYTES:
-        raise KernelFileError(f"{path}: over {MAX_REPORT_BYTES // 10**9} GB; profile fewer launches")
+        raise FileError(f"{path}: over {MAX_REPORT_BYTES // 10**9} GB; profile fewer launches")
     profile = Profile()
     for page in _LAUNCH_PAGES:
         profile.merge(_export(path, program, page | ncu.NO_CONFIG_FILE))
@@ -57,11 +57,8 @@ def _is_report(path: Path) -> bool:
 
 
 def _read_csv(path: Path) -> Profile:
-    try:
-        with open_text(path) as text:
-            return read_pages(path, iter(lambda: text.readline(_MAX_LINE_LENGTH), ""))
-    except FileError as error:
-        raise KernelFileError(str(error)) from error
+    with open_text(path) as text:
+        return read_pages(path, iter(lambda: text.readline(_MAX_LINE_LENGTH), ""))
 
 
 def _export(path: Path, program: str, options: Mapping[str, str]) -> Profile:
@@ -77,9 +74,9 @@ def _export(path: Path, program: str, options: Mapping[str, str]) -> Profile:
                 timeout=_EXPORT_TIMEOUT_S,
             ).returncode
         except subprocess.TimeoutExpired:
-            raise KernelFileError(f"{path}: ncu took over {_EXPORT_TIMEOUT_S} s to read it") from None
+            raise ToolError(f"{path}: ncu took over {_EXPORT_TIMEOUT_S} s to read it") from None
         except OSError as error:
-            raise KernelFileError(f"{program}: {error.strerror}") from error
+            raise ToolError(f"{program}: {error.strerror}") from error
         output.seek(0)
         if not status:
             return read_pages(f"{path}, {options['--page']} page", output)

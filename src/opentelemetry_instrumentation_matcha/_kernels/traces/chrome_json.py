@@ -16,7 +16,6 @@ from typing import Any, Generic, TextIO, TypeVar
 import msgspec
 
 from ..._files import CutOffError, FileError, open_text
-from ..errors import KernelFileError
 
 MAX_BYTES = 4 * 10**9  # reading takes memory in proportion, which benchmarks/kernel_traces.py measures
 _MAX_VALUE_LENGTH = 16_000_000  # without a limit, one unclosed quote would pull the whole file into memory
@@ -36,7 +35,7 @@ class NotATraceError(Exception):
 
 
 class EventStream(Generic[Event]):
-    """Iterating over a stream reads the file once, and gives its events. It raises KernelFileError or NotATraceError.
+    """Iterating over a stream reads the file once, and gives its events. It raises FileError or NotATraceError.
 
     Args:
         path: A file or a pipe, plain or gzipped.
@@ -61,17 +60,15 @@ class EventStream(Generic[Event]):
                 yield from self._document()
         except CutOffError:
             raise self._cut_off() from None
-        except FileError as error:
-            raise KernelFileError(str(error)) from error
 
     def _document(self) -> Iterator[Event | object]:
         if not (opening := self._peek()):
-            raise KernelFileError(f"{self._path}: the file is empty")
+            raise FileError(f"{self._path}: the file is empty")
         if opening not in "{[":
             raise NotATraceError("it is not JSON")
         yield from self._object() if opening == "{" else self._events()
         if self._peek() in ("{", "["):
-            raise KernelFileError(f"{self._path}: another JSON document follows the trace; give each a file of its own")
+            raise FileError(f"{self._path}: another JSON document follows the trace; give each a file of its own")
         while self._read_chunk(_CHUNK_LENGTH):  # gzip's checksum comes last
             pass
 
@@ -86,7 +83,7 @@ class EventStream(Generic[Event]):
             else:
                 self.fields[str(key)] = self._value()
         if not has_events and "run_id" in self.fields:
-            raise KernelFileError(f"{self._path}: this is a run file; name the trace first, and this after --run")
+            raise FileError(f"{self._path}: this is a run file; name the trace first, and this after --run")
         if not has_events:
             raise NotATraceError('it has no list of "traceEvents"')
 
@@ -176,15 +173,15 @@ class EventStream(Generic[Event]):
         chunk = self._file.read(length)
         self._length_read += len(chunk)
         if max(self._length_read, self._path.stat().st_size) > MAX_BYTES:
-            raise KernelFileError(f"{self._path}: over {MAX_BYTES // 10**9} GB; profile fewer steps")
+            raise FileError(f"{self._path}: over {MAX_BYTES // 10**9} GB; profile fewer steps")
         return chunk
 
-    def _cut_off(self) -> KernelFileError:
-        return KernelFileError(f"{self._path}: the trace is cut off; its job or its copying was stopped too soon")
+    def _cut_off(self) -> FileError:
+        return FileError(f"{self._path}: the trace is cut off; its job or its copying was stopped too soon")
 
-    def _invalid_at(self, position: int) -> KernelFileError:
+    def _invalid_at(self, position: int) -> FileError:
         return self._error_at(position, f"not valid JSON at {self._text[position : position + 30]!r}")
 
-    def _error_at(self, position: int, problem: str) -> KernelFileError:
+    def _error_at(self, position: int, problem: str) -> FileError:
         line = self._lines_dropped + self._text.count("\n", 0, position) + 1
-        return KernelFileError(f"{self._path}, line {line}: {problem}")
+        return FileError(f"{self._path}, line {line}: {problem}")

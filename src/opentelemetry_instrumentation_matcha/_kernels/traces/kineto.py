@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from ..errors import KernelFileError
+from ..._files import FileError
 from ..occupancy import WARP_THREADS, Multiprocessor
 from .chrome_json import EventStream, NotATraceError
 from .model import Activity, Call, Collective, Device, Kind, Launch, Range, Step, Thread, Trace
@@ -64,7 +64,7 @@ _NO_ARGS = _Args()
 
 
 def read_trace(path: Path) -> Trace:
-    """Read a trace from a file or a pipe, plain or gzipped, or raise KernelFileError."""
+    """Read a trace from a file or a pipe, plain or gzipped, or raise FileError."""
     builder = _TraceBuilder()
     stream = EventStream(path, _Event, builder.repair)
     try:
@@ -72,17 +72,17 @@ def read_trace(path: Path) -> Trace:
             try:
                 builder.add(event)
             except KeyError as error:
-                raise KernelFileError(f"{path}: event {number} has no {error}") from None
+                raise FileError(f"{path}: event {number} has no {error}") from None
             except (TypeError, ValueError, msgspec.ValidationError):
                 shown = msgspec.to_builtins(event) if isinstance(event, _Event) else event
-                raise KernelFileError(f"{path}: event {number} is not as Kineto writes them: {shown!r:.200}") from None
+                raise FileError(f"{path}: event {number} is not as Kineto writes them: {shown!r:.200}") from None
             if builder.count > MAX_EVENTS:
-                raise KernelFileError(f"{path}: over {MAX_EVENTS:,} events; profile fewer steps")
+                raise FileError(f"{path}: over {MAX_EVENTS:,} events; profile fewer steps")
         if not builder.count and "schemaVersion" not in stream.fields:
             raise NotATraceError("it has no kernels, operators or calls to a GPU")
     except NotATraceError as reason:
         problem = f"not a torch.profiler trace, since {reason}; export_chrome_trace() writes one"
-        raise KernelFileError(f"{path}: {problem}") from None
+        raise FileError(f"{path}: {problem}") from None
     return builder.finish(stream.fields)
 
 

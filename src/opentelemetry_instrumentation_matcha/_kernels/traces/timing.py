@@ -36,6 +36,11 @@ class Totals:
     def total_us(self) -> float:
         return sum([activity.end_ns - activity.start_ns for activity in self.activities]) / 1000
 
+    @property
+    def size_bytes(self) -> int | None:
+        sizes = [activity.size_bytes for activity in self.activities if activity.size_bytes is not None]
+        return sum(sizes) if len(sizes) == self.count else None
+
     def percentile_us(self, percent: float) -> float:
         """Return a percentile of the durations, interpolated as NumPy's is."""
         durations = self._sorted_durations_ns

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..._kernels.errors import KernelFileError
+from ..._files import FileError
 from ..._kernels.traces.kineto import STEP_PREFIX, read_trace
 from ..._kernels.traces.model import Activity, Kind, Trace
 from ..._kernels.traces.timing import MIN_APPORTIONED_S, ApportionedEnergy, Totals, busy_ns, totals_by
@@ -52,7 +52,7 @@ class Reporter:
         try:
             if records:
                 self._fill_from_trace(window, records)
-        except (KernelFileError, OSError) as error:
+        except (FileError, OSError) as error:
             warn_once("kernel trace unread", f"the kernels of step {records[-1][0].number} cannot be read: {error}")
             for _, record in records:
                 record.cut_by = "error"
@@ -83,7 +83,7 @@ class Reporter:
         )
 
     def _fill_from_trace(self, window: ProfileWindow, records: _Records) -> None:
-        """Add the kernels to the records and save the trace, or raise KernelFileError or OSError."""
+        """Add the kernels to the records and save the trace, or raise FileError or OSError."""
         profiled = [steps for steps, _ in records]
         # The folder is on the local disk, since torch holds the GIL while it writes.
         with tempfile.TemporaryDirectory(prefix="matcha-", ignore_cleanup_errors=True) as self._scratch:
@@ -152,10 +152,10 @@ def _kernels_by_name(activities: Sequence[Activity]) -> list[tuple[str, Totals]]
 def _export(window: ProfileWindow, path: Path) -> None:
     export, window.export = window.export, None  # so that torch's copy of the events is freed as we return
     if not export:
-        raise KernelFileError("the profiler did not stop as it should")
+        raise FileError("the profiler did not stop as it should")
     export(str(path))
     if path.stat().st_size > MAX_TRACE_BYTES:
-        raise KernelFileError(f"the trace is over {MAX_TRACE_BYTES // 10**6} MB; profile fewer steps")
+        raise FileError(f"the trace is over {MAX_TRACE_BYTES // 10**6} MB; profile fewer steps")
 
 
 class _TraceClock:
@@ -167,7 +167,7 @@ class _TraceClock:
     def __init__(self, trace: Trace, ends: Sequence[StepEnd]) -> None:
         scopes = {scope.name: scope for thread in trace.scopes.values() for scope in thread}
         if any(end.mark not in scopes for end in ends):
-            raise KernelFileError("another profiler has emptied the trace")
+            raise FileError("another profiler has emptied the trace")
         self._marks = {end: scopes[end.mark] for end in ends}
         end, shortest = min(self._marks.items(), key=lambda item: item[1].end_ns - item[1].start_ns)
         self._offset_ns = (shortest.start_ns + shortest.end_ns) // 2 - round(end.marked_at * 1e9)
