@@ -68,15 +68,13 @@ class Doctor:
         self.write(f"{folder}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
         self.write(f"{folder}/entry_points.txt", entry_points)
 
-    def text(self, *flags, status=1, new_process=False, trial=False, **env):
-        """A new interpreter takes most of a second, so the doctor's own and the trial launch's are on request."""
+    def text(self, *flags, status=1, new_process=False, **env):
+        """A new interpreter takes most of a second, so the doctor gets one of its own only on request."""
         if new_process:
             job = self.jobs.run(MATCHA, "doctor", *flags, status=status, **env)
             out, err = job.stdout, job.stderr
         else:
             self.monkeypatch.syspath_prepend(self.site)
-            if not trial:
-                self.monkeypatch.setattr(environment, "try_launch", lambda _: None)
             with (
                 mock.patch.dict(os.environ, self.jobs.env | env, clear=True),
                 mock.patch.multiple(pynvml, nvmlLib=self.host.library, _nvmlGetFunctionPointer_cache={}),
@@ -109,7 +107,7 @@ def test_a_working_host_passes_and_each_sensor_is_described(doctor, jobs):
     host = doctor.with_boards("buffered", "lossy", "no-counter", "buffered", "no-sensor")
     host.freeze_counter(3)
     output = jobs.folder / "run.jsonl"
-    report = doctor.json(status=0, trial=True, CUDA_VISIBLE_DEVICES="0,1,2,3", OTEL_PYTHON_MATCHA_OUTPUT=str(output))
+    report = doctor.json(status=0, CUDA_VISIBLE_DEVICES="0,1,2,3", OTEL_PYTHON_MATCHA_OUTPUT=str(output))
 
     gpus = [device for device in report["devices"] if device["kind"] == "gpu"]
     assert [(gpu["id"], gpu["used"]) for gpu in gpus] == [(uuid(index), index < 4) for index in range(5)]
@@ -151,7 +149,6 @@ def test_sick_devices_are_reported_in_tidy_text(doctor, monkeypatch):
 
 def test_mistakes_in_the_variables_each_get_a_remedy(doctor, jobs):
     report = doctor.json(
-        trial=True,
         OTEL_TRACES_EXPORTER="otpl",
         OTEL_METRICS_EXPORTER="prometheus",
         OTEL_EXPORTER_OTLP_LOGS_PROTOCOL="http",
@@ -209,6 +206,7 @@ def test_faults_of_the_installation_each_get_a_remedy(doctor):
     (doctor.site / "bin/opentelemetry-instrument").chmod(0o755)
     report = doctor.json(OTEL_EXPORTER_OTLP_PROTOCOL="grpc", PATH=f"{doctor.site / 'bin'}{os.pathsep}{BIN}")
     assert report.findings("problem") == ["distro-missing", "entry-point-missing", "exporter-missing", "no-device"]
+    assert not report["instrumentor_loads"]
     remedies = {
         "distro-missing": "--no-deps .` in a clone",
         "entry-point-missing": "--no-deps .` in a clone",
@@ -226,11 +224,17 @@ def test_the_trial_launch_finds_what_no_other_check_knows_and_no_endpoint_means_
     # Were the doctor ever to export by default, this would stop it short of the real port.
     for name in ("insecure_channel", "secure_channel"):
         monkeypatch.setattr(f"opentelemetry.exporter.otlp.proto.grpc.exporter.{name}", None)
-    report = doctor.json(trial=True, OTEL_PYTHON_ID_GENERATOR="nonesuch")
+    report = doctor.json(OTEL_PYTHON_ID_GENERATOR="nonesuch")
     assert "'nonesuch' not found" in report.text("message", "launch-failed")
     assert "shows the whole error" in report.remedy("launch-failed")
     assert [(export["endpoint"], export["accepted"]) for export in report["exports"]] == [(None, None)] * 2
     assert "OTEL_EXPORTER_OTLP_ENDPOINT=http://localhost:4317 matcha doctor" in report.remedy("no-endpoint")
+
+
+def test_a_job_that_loads_matcha_but_no_sdk_fails_the_trial(doctor):
+    prose = " ".join(doctor.text(OTEL_PYTHON_CONFIGURATOR="nonesuch").split())
+    assert "failed: nothing set up the SDK" in prose
+    assert "OTEL_PYTHON_CONFIGURATOR='nonesuch' names no installed configurator" in prose
 
 
 class Gatekeeper:
@@ -290,7 +294,7 @@ def test_an_endpoint_is_shown_without_its_credentials(url, monkeypatch):
 )
 def test_a_failure_on_the_other_protocols_port_is_blamed_on_it(exporter, endpoint, remedy):
     """Not through the command, since a real collector may have those ports."""
-    refusal = exports.Delivery(exports.Route("traces", exporter, endpoint), False, "Connection reset by peer")
+    refusal = exports.Route("traces", exporter, endpoint, accepted=False, reason="Connection reset by peer")
     (finding,) = exports.check_deliveries([refusal])
     assert remedy in finding.remedy
 

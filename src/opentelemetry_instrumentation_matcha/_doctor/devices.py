@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from .._devices.backends import HOST_BACKEND, choose_backends, hardware_backends, why_absent
@@ -12,18 +12,18 @@ from .._log import captured_warnings
 from .._meter.devices import INDICES_PER_VENDOR
 from .._runtime.settings import Settings
 from . import sensors
-from .calls import BackgroundCall, NoAnswerError
-from .findings import Finding, advice, describe, problem
+from .base import Finding, NoAnswerError, advice, call_each, describe, problem
 
 _OPEN_S = 10.0  # without persistence mode, a driver wakes each GPU in turn
 _ANSWER_S = 3.0  # a healthy device answers in milliseconds
 _CHECK_THE_DRIVER = "Check the driver with the vendor's tool (such as nvidia-smi) and `dmesg`."
 
 
-@dataclass(eq=False)
+@dataclass
 class CheckedDevice:
     """What the doctor learnt about one device."""
 
+    handle: Device
     backend: str
     index: int  # as the GPUS setting knows it
     identity: Identity | None = None
@@ -61,47 +61,32 @@ class Hardware:
 def survey(settings: Settings) -> Hardware:
     """Open every back end and watch all devices at once. One that hangs or fails hides no other."""
     hardware = Hardware()
-    handles: dict[CheckedDevice, Device] = {}
     with captured_warnings() as hardware.warnings:
         opened = _open_backends(hardware, settings)
-        identifying = {backend: [BackgroundCall(handle.identify) for handle in opened[backend]] for backend in opened}
-        # As in the meter, a vendor whose driver has not answered keeps its numbers.
-        vendors = [name for name, error in hardware.backends.items() if not isinstance(error, UnsupportedError)]
-        for backend, calls in identifying.items():
-            first_index = 0 if backend.name == HOST_BACKEND else vendors.index(backend.name) * INDICES_PER_VENDOR
-            devices = list(_identified(backend, calls, first_index))
-            handles.update(zip(devices, opened[backend], strict=True))
+        _identify(hardware, opened)
+        for backend in opened:
             if settings.gpus is None or backend.name == HOST_BACKEND:
-                _use_visible(devices, backend)
-                hardware.visibility |= {v: os.environ[v] for v in backend.visibility_variables if v in os.environ}
-        hardware.devices = list(handles)
+                _use_visible(hardware, backend)
         hardware.unmatched = [name for name in settings.gpus or () if not _use_named(name, hardware.accelerators)]
         _count_cpu_once(hardware.devices)
-        identified = {device: handle for device, handle in handles.items() if device.identity}
-        _watch_sensors(identified)
-        _read_hlo_ops(identified)
+        _watch([device for device in hardware.devices if device.identity])
     return hardware
 
 
 def _open_backends(hardware: Hardware, settings: Settings) -> dict[Backend, Sequence[Device]]:
-    """The devices of each back end that has some. Why the others have none is noted in `hardware`."""
+    """Return the devices of each back end that has some, and note in `hardware` why the others have none."""
     chosen = choose_backends(settings.backend, [gpu for gpu in settings.gpus or () if isinstance(gpu, int)])
     known = {backend.name: backend for backend in [*hardware_backends(), *chosen]}
     tried = {backend.name for backend in chosen}
     if settings.backend != "simulated":
         tried.add(HOST_BACKEND)  # it only reads files, and knows best why they are of no use
-    calls = {name: BackgroundCall(_open, known[name]) for name in tried}
-    opened = {}
-    for name, backend in known.items():
-        if name not in calls:
-            skipped = f"not tried, as the BACKEND setting is {settings.backend}"
-            reason = why_absent(name) if settings.backend == "auto" else skipped
-            hardware.backends[name] = UnsupportedError(reason)
-        elif isinstance(outcome := calls[name].outcome(_OPEN_S), Exception):
-            hardware.backends[name] = outcome
-        else:
-            hardware.backends[name], opened[backend] = None, outcome
-    return opened
+    skipped = f"not tried, as the BACKEND setting is {settings.backend}"
+    for name in known:
+        is_absent = settings.backend == "auto" and name not in tried
+        hardware.backends[name] = UnsupportedError(why_absent(name) if is_absent else skipped)
+    outcomes = call_each(_open, [backend for name, backend in known.items() if name in tried], _OPEN_S)
+    hardware.backends |= {backend.name: error for backend, _, error in outcomes}
+    return {backend: handles for backend, handles, _ in outcomes if handles is not None}
 
 
 def _open(backend: Backend) -> Sequence[Device]:
@@ -109,24 +94,29 @@ def _open(backend: Backend) -> Sequence[Device]:
     return backend.devices()
 
 
-def _identified(backend: Backend, calls: list[BackgroundCall[Identity]], first_index: int) -> Iterator[CheckedDevice]:
-    for position, call in enumerate(calls):
-        if isinstance(outcome := call.outcome(_ANSWER_S), Exception):
-            yield CheckedDevice(backend.name, first_index + position, error=outcome)
-        else:
-            yield CheckedDevice(backend.name, first_index + outcome.index, outcome)
+def _identify(hardware: Hardware, opened: dict[Backend, Sequence[Device]]) -> None:
+    # As in the meter, a vendor whose driver has not answered keeps its numbers.
+    vendors = [name for name, error in hardware.backends.items() if not isinstance(error, UnsupportedError)]
+    for backend, handles in opened.items():
+        first = 0 if backend.name == HOST_BACKEND else vendors.index(backend.name) * INDICES_PER_VENDOR
+        outcomes = call_each(lambda handle: handle.identify(), handles, _ANSWER_S)
+        for position, (handle, identity, error) in enumerate(outcomes):
+            index = first + (identity.index if identity else position)
+            hardware.devices.append(CheckedDevice(handle, backend.name, index, identity, error))
 
 
-def _use_visible(devices: Sequence[CheckedDevice], backend: Backend) -> None:
+def _use_visible(hardware: Hardware, backend: Backend) -> None:
+    devices = [device for device in hardware.devices if device.backend == backend.name]
     # A framework does not count a device that is lost or forbidden, but one that is merely silent keeps its place.
     counted = [device for device in devices if not isinstance(device.error, UnsupportedError | LostError)]
     visible = backend.visible([device.identity for device in counted], os.environ)
     for device in counted:
         device.used = device.identity in visible
+    hardware.visibility |= {name: os.environ[name] for name in backend.visibility_variables if name in os.environ}
 
 
 def _use_named(name: int | str, devices: Sequence[CheckedDevice]) -> bool:
-    """Returns whether the name matched. An index also matches a device that has not said who it is."""
+    """Mark what an entry of GPUS names, and return whether it did. An index also names a silent device."""
     identity = find_device(name, [device.identity for device in devices if device.identity])
     matches = [device for device in devices if device.index == (identity.index if identity else name)]
     for device in matches:
@@ -141,24 +131,13 @@ def _count_cpu_once(devices: Sequence[CheckedDevice]) -> None:
                 device.used = False
 
 
-def _watch_sensors(handles: Mapping[CheckedDevice, Device]) -> None:
-    calls = {device: BackgroundCall(sensors.watch, handle) for device, handle in handles.items()}
-    for device, call in calls.items():
-        if isinstance(outcome := call.outcome(sensors.WATCH_S + _ANSWER_S), Exception):
-            device.error = outcome
-        else:
-            device.sensor = outcome
-
-
-def _read_hlo_ops(handles: Mapping[CheckedDevice, Device]) -> None:
-    """The question can be expensive for whoever is running on a TPU, so other jobs' chips are spared it."""
-    readers = {device: getattr(handle, "read_hlo_ops", None) for device, handle in handles.items() if device.used}
-    calls = {device: BackgroundCall(read) for device, read in readers.items() if read}
-    for device, call in calls.items():
-        if isinstance(outcome := call.outcome(_ANSWER_S), Exception):
-            device.hlo_error = describe(outcome)
-        else:
-            device.hlo_ops = list(outcome)
+def _watch(devices: Sequence[CheckedDevice]) -> None:
+    for device, sensor, error in call_each(lambda d: sensors.watch(d.handle), devices, sensors.WATCH_S + _ANSWER_S):
+        device.sensor, device.error = sensor, error
+    # Asking for HLO ops can be expensive for whoever is running on a TPU, so other jobs' chips are spared it.
+    tpus = [device for device in devices if device.used and hasattr(device.handle, "read_hlo_ops")]
+    for device, ops, error in call_each(lambda d: list(d.handle.read_hlo_ops()), tpus, _ANSWER_S):  # type: ignore[attr-defined]
+        device.hlo_ops, device.hlo_error = ops, describe(error) if error else None
 
 
 def check(hardware: Hardware, settings: Settings) -> Iterator[Finding]:

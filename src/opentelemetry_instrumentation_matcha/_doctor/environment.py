@@ -26,7 +26,7 @@ from .._hints import OURS, pip
 from .._log import captured_warnings
 from .._runtime.settings import read_settings
 from .._upload.exporters import sdk_is_disabled
-from .findings import Finding, advice, problem, without_secrets
+from .base import Finding, advice, problem, without_secrets
 
 _ESSENTIAL_PACKAGES = ("opentelemetry-api", "opentelemetry-sdk", "opentelemetry-instrumentation")
 _LISTED_PACKAGES = (OURS, *_ESSENTIAL_PACKAGES, "opentelemetry-distro", "opentelemetry-exporter-otlp")
@@ -227,7 +227,7 @@ def _installed(package: str) -> str | None:
 
 
 def _requirements(package: str) -> Iterator[Requirement]:
-    """The OpenTelemetry packages that an installed package always needs."""
+    """Yield the OpenTelemetry packages that an installed package always needs."""
     for line in (metadata.requires(package) if _installed(package) else None) or ():
         try:
             requirement = Requirement(line)
@@ -253,7 +253,7 @@ def _satisfies(version: str, requirement: Requirement) -> bool:
 
 
 def _upgrade_dependencies() -> str:
-    """Our bounds are spelt out, since pip otherwise keeps, or backtracks to, a release that does not start."""
+    """Word a remedy with our bounds in it, or pip keeps, or backtracks to, a release that does not start."""
     wanted = [str(requirement) for requirement in _requirements(OURS)]
     return f"Run `{pip('install', '--upgrade', *wanted)}`." if wanted else _reinstall_matcha()
 

@@ -10,8 +10,9 @@ import difflib
 import os
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from importlib import metadata
-from typing import TYPE_CHECKING, NamedTuple
+from typing import cast
 
 from .._hints import install_extra, pip
 from .._runtime.settings import Settings
@@ -24,11 +25,7 @@ from .._upload.exporters import (
     sdk_is_disabled,
     without_credentials,
 )
-from .calls import BackgroundCall
-from .findings import Finding, advice, describe, problem, without_secrets
-
-if TYPE_CHECKING:
-    from opentelemetry.sdk.resources import Resource
+from .base import Finding, advice, call_each, describe, problem, without_secrets
 
 TEST_NAME = "matcha.doctor.test"
 _EXPORT_TIMEOUT_S = 3.0  # in place of the exporters' 10 s, for someone who is waiting at a terminal
@@ -45,25 +42,20 @@ _PROCESSES_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOC
 _NOTHING_LOADS = "opentelemetry-instrument would load no instrumentor, yet run the job and exit 0"
 
 
-class Route(NamedTuple):
-    """One exporter of one signal."""
+@dataclass
+class Route:
+    """One exporter of one signal, and what became of the test that was sent through it."""
 
     signal: str
     exporter: str  # its entry point's name
     endpoint: str | None = None  # as set, without credentials
     fault: Finding | None = None  # why the exporter cannot be loaded
+    accepted: bool | None = None  # None if nothing was sent
+    reason: str | None = None  # why the test was not accepted, or not sent
 
     @property
     def default_endpoint(self) -> str | None:
         return _DEFAULT_ENDPOINTS.get(self.exporter)
-
-
-class Delivery(NamedTuple):
-    """What became of the test for one route."""
-
-    route: Route
-    accepted: bool | None  # None if nothing was sent
-    reason: str | None = None  # why it was not accepted, or not sent
 
 
 def find_routes() -> list[Route]:
@@ -89,7 +81,7 @@ def _route(signal: str, name: str) -> Route:
 
 
 def _shown_url(url: str) -> str:
-    """It also drops the credentials of a URL that has no scheme, or a slash in its password."""
+    """Drop the credentials even of a malformed URL, with no scheme or with a slash in its password."""
     return re.sub(r"^(\w+://)?.*@", r"\1", without_credentials(url))
 
 
@@ -156,24 +148,18 @@ def check_routes(routes: Sequence[Route], settings: Settings) -> Iterator[Findin
         )
 
 
-def send_tests(routes: Sequence[Route]) -> list[Delivery]:
-    """Send a test span and a test metric to the OTLP endpoints that the user set, and to no other."""
-    for signal in SIGNALS:
-        _shorten_timeout(signal)
+def send_tests(routes: Sequence[Route]) -> list[Route]:
+    """Send a test to each OTLP endpoint that the user set, and to no other. Returns the routes but those of logs."""
     ours = [route for route in routes if route.signal in SIGNALS]
-    calls = {route: BackgroundCall(_send, route.signal, route.exporter) for route in ours if not _why_untested(route)}
-    deliveries = []
     for route in ours:
-        if route not in calls:
-            deliveries.append(Delivery(route, None, _why_untested(route)))
-        elif error := calls[route].outcome(_SEND_TIMEOUT_S):
-            deliveries.append(Delivery(route, False, without_secrets(describe(error))))
-        else:
-            deliveries.append(Delivery(route, True))
-    return deliveries
+        route.reason = _why_untested(route)
+        _shorten_timeout(route.signal)
+    for route, _, error in call_each(_send, [route for route in ours if not route.reason], _SEND_TIMEOUT_S):
+        route.accepted, route.reason = not error, without_secrets(describe(error)) if error else None
+    return ours
 
 
-def _shorten_timeout(signal: Signal) -> None:
+def _shorten_timeout(signal: str) -> None:
     timeout_s = _EXPORT_TIMEOUT_S
     with contextlib.suppress(ValueError):
         timeout_s = min(timeout_s, float(otlp_setting(signal, "TIMEOUT")))
@@ -190,55 +176,47 @@ def _why_untested(route: Route) -> str | None:
     return None if route.endpoint else "no endpoint is set"
 
 
-def _send(signal: Signal, exporter: str) -> None:
+def _send(route: Route) -> None:
     from .._upload.endpoint import DeliveryError, Endpoint
 
-    with contextlib.closing(Endpoint(signal, exporter)) as endpoint:
-        receipt = endpoint.send(_test_spans() if signal == "traces" else _test_metrics())
+    with contextlib.closing(Endpoint(cast("Signal", route.signal), route.exporter)) as endpoint:
+        receipt = endpoint.send(_test_batch(route.signal))
     if receipt.rejected:
         raise DeliveryError(f"the endpoint rejected it: {receipt.message or 'it gave no reason'}")
 
 
-def _test_spans() -> object:
-    from opentelemetry.sdk.trace import TracerProvider, sampling
-
-    provider = TracerProvider(sampling.ALWAYS_ON, _resource(), shutdown_on_exit=False)
-    span = provider.get_tracer(TEST_NAME).start_span(TEST_NAME)
-    span.end()
-    return [span]
-
-
-def _test_metrics() -> object:
-    """A gauge, since that suits an endpoint of either temporality."""
+def _test_batch(signal: str) -> object:
+    """Make one span, or one point of a gauge, since that suits an endpoint of either temporality."""
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader
+    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
+    from opentelemetry.sdk.trace import TracerProvider, sampling
 
+    # Not `Resource.create`, whose detectors may call a cloud's metadata service.
+    resource = Resource({"service.name": "matcha-doctor"}).merge(OTELResourceDetector().detect())
+    if signal == "traces":
+        tracer = TracerProvider(sampling.ALWAYS_ON, resource, shutdown_on_exit=False).get_tracer(TEST_NAME)
+        with tracer.start_span(TEST_NAME) as span:
+            return [span]
     reader = InMemoryMetricReader()
-    provider = MeterProvider([reader], _resource(), shutdown_on_exit=False)
+    provider = MeterProvider([reader], resource, shutdown_on_exit=False)
     provider.get_meter(TEST_NAME).create_gauge(TEST_NAME, description="Sent by `matcha doctor`").set(1)
     return reader.get_metrics_data()
 
 
-def _resource() -> Resource:
-    """It avoids `Resource.create`, whose detectors may call a cloud's metadata service."""
-    from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-
-    return Resource({"service.name": "matcha-doctor"}).merge(OTELResourceDetector().detect())
-
-
-def check_deliveries(deliveries: Sequence[Delivery]) -> Iterator[Finding]:
+def check_deliveries(routes: Sequence[Route]) -> Iterator[Finding]:
     """Report each test that was refused, with one finding for signals that failed in the same way."""
     failures: dict[tuple[str, str, str], list[str]] = {}
-    for route, accepted, reason in deliveries:
-        if accepted is False:
-            failures.setdefault((route.exporter, route.endpoint or "", reason or ""), []).append(route.signal)
+    for route in routes:
+        if route.accepted is False:
+            failures.setdefault((route.exporter, route.endpoint or "", route.reason or ""), []).append(route.signal)
     for (exporter, endpoint, reason), signals in failures.items():
         message = f"{endpoint} did not accept the test {' or '.join(signals)}: {reason.rstrip('.')}."
         yield problem("export-failed", message, _remedy(exporter, endpoint, reason))
 
 
 def _remedy(exporter: str, endpoint: str, reason: str) -> str:
-    """The usual ports are only a convention, so they are blamed only for an export that failed."""
+    """Guess at the cause. The usual ports are only a convention, so they are blamed only for an export that failed."""
     if re.search(r"HTTP 40[13]|UNAUTHENTICATED|PERMISSION_DENIED", reason):
         return "Check the credentials in OTEL_EXPORTER_OTLP_HEADERS, written as key=value with commas between."
     if "rejected it" in reason:

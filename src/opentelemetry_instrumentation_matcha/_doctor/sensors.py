@@ -170,7 +170,7 @@ def _sum_up_samples(probe: _Probe[Any], stamps: Sequence[float]) -> CheckedReadi
 
 
 def _counter_to_power(counts: Sequence[tuple[float, float]], watts: Sequence[float]) -> float | None:
-    """None unless the counter's reads cover most of the time that the power readings do."""
+    """Divide the counter's mean power by the readings', if its reads cover most of the time that they do."""
     if not counts or not any(watts):
         return None
     (start, start_j), (end, end_j) = counts[0], counts[-1]

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from .._doctor.base import Finding, describe
 from .._doctor.checkup import Checkup
 from .._doctor.devices import CheckedDevice, Hardware
-from .._doctor.exports import TEST_NAME, Delivery
-from .._doctor.findings import Finding, describe
+from .._doctor.exports import TEST_NAME, Route
 from .._doctor.sensors import CheckedReading, CheckedSensor
 from .._messages import counted
 from .document import Block, Document, Fields, Group, Indented, Lines, Section
@@ -13,6 +13,7 @@ from .document import Block, Document, Fields, Group, Indented, Lines, Section
 WIDTH = 100  # whatever the terminal's, since the report gets pasted into bug reports
 _LABEL_WIDTH = 11  # for "simulated", the longest label
 _PACKAGE_WIDTH = 38  # for our own package's name
+_EXPORT_KEYS = ("signal", "exporter", "endpoint", "accepted", "reason")
 _ENERGY_SOURCES = {"counter": "from the counter", "polled": "from power", "simulated": "simulated"}
 
 
@@ -24,7 +25,7 @@ def checkup_document(checkup: Checkup) -> Document:
         _backends(checkup.hardware),
         *map(_device, checkup.hardware.devices),
         _packages(checkup),
-        _exports(checkup.deliveries),
+        _exports(checkup.routes),
         *map(_finding, checkup.findings),
         Lines(failure if problems else "No problems found."),
     )
@@ -90,13 +91,13 @@ def _packages(checkup: Checkup) -> Block:
     return Section("OpenTelemetry", Fields([*rows, ("trial launch, without exporters", launch)], _PACKAGE_WIDTH))
 
 
-def _exports(deliveries: list[Delivery]) -> Block:
+def _exports(routes: list[Route]) -> Block:
     rows = []
-    for route, accepted, reason in deliveries:
+    for route in routes:
         endpoint = route.endpoint or (route.default_endpoint and f"{route.default_endpoint} (the default)")
-        refusal = f"not tested: {reason}" if accepted is None else f"not accepted: {reason}"
+        refusal = f"not tested: {route.reason}" if route.accepted is None else f"not accepted: {route.reason}"
         rows.append((route.signal, f"{route.exporter} to {endpoint}" if endpoint else route.exporter or "''"))
-        rows.append(("", f"accepted {TEST_NAME}" if accepted else refusal))
+        rows.append(("", f"accepted {TEST_NAME}" if route.accepted else refusal))
     return Section("Export", Fields(rows, _LABEL_WIDTH)) if rows else Lines("Export: none")
 
 
@@ -119,16 +120,7 @@ def checkup_json(checkup: Checkup) -> dict[str, object]:
         "devices": [_device_json(device) for device in checkup.hardware.devices],
         "versions": checkup.versions,
         "instrumentor_loads": checkup.launch_failure is None,
-        "exports": [
-            {
-                "signal": route.signal,
-                "exporter": route.exporter,
-                "endpoint": route.endpoint,
-                "accepted": accepted,
-                "reason": reason,
-            }
-            for route, accepted, reason in checkup.deliveries
-        ],
+        "exports": [{key: getattr(route, key) for key in _EXPORT_KEYS} for route in checkup.routes],
     }
 
 

@@ -1,14 +1,23 @@
-"""What the doctor tells its user, and how it quotes errors without giving secrets away."""
+"""Has what the doctor's checks share: findings, calls that may never return, and errors put into words."""
 
 from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
-from typing import NamedTuple
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
 _SHORTEST_SECRET = 4  # hiding every "1" would garble a message and protect nothing
+
+
+class NoAnswerError(Exception):
+    """A call did not return in time."""
 
 
 class Finding(NamedTuple):
@@ -30,6 +39,32 @@ def advice(name: str, message: str, remedy: str) -> Finding:
     return Finding(name, message, remedy, is_problem=False)
 
 
+def call_each(
+    function: Callable[[_Item], _Result], items: Iterable[_Item], timeout_s: float
+) -> list[tuple[_Item, _Result | None, Exception | None]]:
+    """Call a function on all items at once, and return each with its result or else its error.
+
+    A call that hangs is left behind on a daemon thread. An executor would wait for it at the exit.
+    """
+    outcomes: list[tuple[_Item, _Result | None, Exception | None]]
+    outcomes = [(item, None, NoAnswerError(f"no answer within {timeout_s:g} s")) for item in items]
+
+    def call(position: int) -> None:
+        item = outcomes[position][0]
+        try:
+            outcomes[position] = item, function(item), None
+        except Exception as error:  # noqa: BLE001 (drivers and broken packages raise anything)
+            outcomes[position] = item, None, error
+
+    threads = [threading.Thread(target=call, args=[position], daemon=True) for position in range(len(outcomes))]
+    for thread in threads:
+        thread.start()
+    deadline = time.monotonic() + timeout_s
+    for thread in threads:
+        thread.join(deadline - time.monotonic())
+    return outcomes.copy()  # so that a late answer changes nothing
+
+
 def describe(error: BaseException) -> str:
     """Put an error into words. Ours are written for users, and anyone else's makes little sense without its class."""
     is_ours = type(error).__module__.startswith("opentelemetry_instrumentation_matcha.")
@@ -46,7 +81,7 @@ def without_secrets(text: str) -> str:
 
 
 def _secrets() -> Iterator[str]:
-    """The values of headers, and each endpoint's user, password and query values."""
+    """Yield the values of headers, and each endpoint's user, password and query values."""
     for name, value in os.environ.items():
         if name.startswith("OTEL_") and name.endswith("_HEADERS"):
             yield from (header.split("=", 1)[-1].strip() for header in value.split(","))
