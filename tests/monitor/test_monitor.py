@@ -23,8 +23,7 @@ from opentelemetry_instrumentation_matcha._meter.manual_clock import ManualClock
 from opentelemetry_instrumentation_matcha._monitor.devices import load_libtpu
 from opentelemetry_instrumentation_matcha._monitor.monitor import Monitor
 from opentelemetry_instrumentation_matcha._monitor.snapshot import Gpu, Host, Process, Run, Snapshot
-from opentelemetry_instrumentation_matcha._views.monitor.as_json import snapshot_json
-from opentelemetry_instrumentation_matcha._views.monitor.layout import page, screen, summary
+from opentelemetry_instrumentation_matcha._views.monitor.layout import page, screen, snapshot_json, summary
 from opentelemetry_instrumentation_matcha._views.monitor.terminal import Terminal, in_ascii
 from support import nvml
 from support.jobs import ROOT
@@ -97,8 +96,9 @@ def test_energy_follows_the_truth(nvidia, board):
         monitor.after(20)
         host.draw(watts)
     snapshot = monitor.after(20)
-    assert snapshot.energy_j == pytest.approx(host.joules_at(began + snapshot.elapsed_s) - host.joules_at(began), 0.02)
-    assert snapshot.power_w == pytest.approx(450, 0.03)
+    true_j = host.joules_at(began + snapshot.elapsed_s) - host.joules_at(began)
+    assert snapshot.total.energy_j == pytest.approx(true_j, 0.02)
+    assert snapshot.total.power_w == pytest.approx(450, 0.03)
     assert snapshot.peak_power_w == pytest.approx(600, 0.06)
     assert snapshot.gpus[0].energy_source == ("polled" if board == "no-counter" else "counter")
 
@@ -111,7 +111,7 @@ def test_other_vendors_are_shown(tmp_path, vendor):
     clock.repeat("files", lambda: host.sync() or 0.02)
     with host.installed() as backend:
         snapshot = Watched(backend, clock).after(4)
-    assert snapshot.energy_j == pytest.approx(40 * snapshot.elapsed_s, 0.05)
+    assert snapshot.total.energy_j == pytest.approx(40 * snapshot.elapsed_s, 0.05)
     assert re.search(rf"{vendor}.*\n  0 .* (39|40|41)(/\d+)?W +1\d\d J.*\nPower ", shown(snapshot, 100), re.DOTALL)
 
 
@@ -303,7 +303,8 @@ def example(count=8, name="H100", command="python train.py", slow=5, **fields):
         for index in range(count)
     ]
     run = Run("running", run_id=name, step=12, energy_per_step_j=41.2, step_gpus=8, train_metrics={command: 1.0})
-    history = {name: [0.5, None, 1.0] * 9 for name in ("power", "utilization", "cpu", "ram", "memory", "step", 0)}
+    quantities = ("power", "utilization", "cpu", "ram", "memory", "step", "power 0")
+    history = {quantity: [0.5, None, 1.0] * 9 for quantity in quantities}
     return dataclasses.replace(
         Snapshot(1.8e9, name, 75, gpus, Host(96, 0.2, 3, GIB, 9 * GIB), run, history=history), **fields
     )
@@ -339,6 +340,12 @@ def test_history_runs_in_seconds_whatever_the_interval(nvidia):
     host.draw(600)
     assert sum((watts or 0) > 400 for watts in monitor.after(20).history["power"]) in (19, 20)
     assert len(monitor.after(0).history["power"]) in (50, 51)
+
+
+def test_a_wide_screen_has_each_gpus_recent_power(nvidia):
+    _, monitor = nvidia(650, 280)
+    trends = re.findall(r"\n  \d .* (\S)\1{9}", shown(monitor.after(12), 160))
+    assert trends == ["▇", "▃"]
 
 
 def test_only_the_lines_that_change_are_drawn(capfd):

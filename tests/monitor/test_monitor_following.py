@@ -146,6 +146,20 @@ def test_an_earlier_run_under_the_same_id_is_left_behind(path, usematcha):
     assert figures(look()) == (1, 7)
 
 
+def test_a_line_that_usematcha_saw_from_two_ranks_is_one_step(path):
+    run = Recording(usematcha=True)
+    for number in (1, 2, 3):
+        run.step(90.0, 0.9, number=number).step(10.0, 0.1, number=number)
+    found = following(write(path, run))()
+    assert (*figures(found), found.step_duration_s) == (3, 100, pytest.approx(1))
+
+
+def test_simulated_gpus_of_two_hosts_count_apart_although_their_uuids_are_alike(path):
+    hosts = [Recording(host=host, backend="simulated").step(10.0) for host in "ab"]
+    hosts[1].records[0]["gpus"] = hosts[0].records[0]["gpus"]
+    assert figures(following(write(path, *hosts))()) == (1, 20)
+
+
 def test_of_two_runs_side_by_side_the_later_one_is_shown(tmp_path):
     write(tmp_path / "a.jsonl", Recording("later", at=2).steps(2, 10.0))
     write(tmp_path / "b.jsonl", Recording("earlier").steps(9, 10.0))
@@ -176,5 +190,7 @@ def test_what_cannot_be_followed_is_named(path, tmp_path):
     assert (following(path)().step, following(path)().problem[:31]) == (1, 'skipped a record: "step" must b')
     path.write_text(Recording().text() + "Traceback\n")
     assert following(path)().problem == "skipped a line that is not a record"
+    path.write_bytes(gzip.compress(b"x" * 9_000_000, 1))
+    assert following(path)().problem == f"{path}: a line is over 8,000,000 characters long"
     os.mkfifo(pipe := tmp_path / "pipe")
     assert "only a regular file" in following(pipe)().problem

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import importlib
 import math
 import subprocess
@@ -10,11 +9,11 @@ import sys
 from collections.abc import Iterator, Sequence
 
 from .._devices.backends import HOST_BACKEND
-from .._devices.base import Backend, Details, LostError, UnsupportedError, find_device, or_none
+from .._devices.base import Backend, Details, LostError, Status, UnsupportedError, find_device, or_none
 from .._energy.curve import GAP_S
 from .._job.gpus import describe_problems
 from .._messages import CommandError
-from .._meter.accounts import DeviceAccount, Health
+from .._meter.accounts import DeviceAccount
 from .._meter.clock import Clock
 from .._meter.devices import INDICES_PER_VENDOR, Discovery, discover
 from .._meter.sensor import Sensor
@@ -103,7 +102,7 @@ class Devices:
 
 
 def _unanswered(by_vendor: dict[Discovery, list[Sensor | None]]) -> Iterator[int]:
-    """The indices of the devices that a driver has counted, but that have not said who they are."""
+    """Yield the indices of the devices that a driver has counted, but that have not said who they are."""
     present = [(discovery, found) for discovery, found in by_vendor.items() if found]
     for vendor, (discovery, found) in enumerate(present):
         taken = {sensor.identity.index for sensor in found if sensor}
@@ -113,7 +112,7 @@ def _unanswered(by_vendor: dict[Discovery, list[Sensor | None]]) -> Iterator[int
 
 
 def _has_left_one_out(discovery: Discovery) -> bool:
-    """Only a device that is lost or forbidden gives up its place, and with it the chance to clear the problem."""
+    """Say whether a lost or forbidden device was dropped. Unlike one that is merely silent, it is not retried."""
     found = discovery.sensors()
     return bool(found and all(found) and isinstance(discovery.problem, LostError | UnsupportedError))
 
@@ -143,27 +142,22 @@ class _WatchedDevice:
         sensor.forget(now - _KEPT_READINGS_S)
         self.energy_until = report.energy_until
         if sampler.supported:
-            is_silent = sensor.is_silent(now, GAP_S) or report.health is Health.FAILED
+            is_silent = sensor.is_silent(now, GAP_S)
         else:
             is_silent = now - max(sampler.status_at, self._began) > _STATUS_LIFE_S
         problem: Problem | None = "lost" if sensor.is_lost() else "no answer" if is_silent else None
         self._has_gap |= bool(problem) and sampler.supported
-        gpu = Gpu(
+        return Gpu(
             sensor.identity.index,
             sensor.identity,
             problem,
+            power_w=None if problem else report.power_w,
+            sustained_power_w=None if problem else report.sustained_power_w,
             energy_j=report.energy_j,
             energy_source=report.energy_source if report.energy_j else None,
             incomplete=self._has_gap,
-        )
-        if problem:
-            return gpu
-        return dataclasses.replace(
-            gpu,
-            power_w=report.power_w,
-            sustained_power_w=report.sustained_power_w,
-            status=report.status,
-            details=self._details,
+            status=Status() if problem else report.status,
+            details=Details() if problem else self._details,
         )
 
     def _read_details(self) -> float:

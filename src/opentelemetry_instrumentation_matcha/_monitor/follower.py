@@ -1,22 +1,37 @@
-"""Follows a run file, or a folder of them, while a job writes it."""
+"""Follows a run file, or a folder of them, while a job writes it, and works out how far the run has come.
+
+`matcha diff` reads every record once the run is over. This sees only some of them, and keeps only the latest steps.
+"""
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import itertools
 import json
+import math
 import os
 import stat
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from .._files import GZIP_MAGIC, CutOffError, FileError, open_text
 from .._meter.clock import Clock
 from .._records.finding import find_files
-from .._records.model import RecordError
+from .._records.model import (
+    SHORTEST_UUID,
+    EnergyRecord,
+    GpusRecord,
+    OtherRecord,
+    Record,
+    RecordError,
+    SessionEndRecord,
+    SessionStartRecord,
+    StartRecord,
+    StepRecord,
+)
 from .._records.reader import MAX_LINE_LENGTH, RunFileError, find_record
-from .progress import Progress
+from .._records.usematcha import Sessions
 from .snapshot import Run
 
 # Looks are as frequent as a small share of a core allows, since the monitor runs beside the job.
@@ -28,6 +43,13 @@ _MOST_FILES, _BYTES_PER_LOOK, _LEAST_BYTES_PER_FILE = 1024, 1 << 20, 1 << 16
 _HEAD_LINES, _TAIL_LINES = 400, 1600  # about as much, of a file in which there is no seeking
 _FINGERPRINT_BYTES = 256  # enough for the first record's time and run id, which tell one file from its replacement
 
+_MOST_PROCESSES = 4096  # keeps memory flat in a folder that many runs write to
+_KEPT_STEPS = 300  # ranks write theirs up to five seconds apart, and at most 50 a second
+_SILENCE_S = 15.0  # three times the longest that a running job holds a record back
+
+
+# Reading the files
+
 
 class Follower:
     """Keeps `run` up to date from a task of its own, since a network file system can hang."""
@@ -37,7 +59,7 @@ class Follower:
         self.has_read = False
         self._path = path
         self._clock = clock
-        self._progress = Progress()
+        self._progress = _Progress()
         self._tails: dict[Path, _Tail] = {}
         self._listing_due = clock.now()
         clock.repeat("run-file", self._look)
@@ -58,7 +80,7 @@ class Follower:
         return min(max(affordable_s, _SHORTEST_INTERVAL_S), _LONGEST_INTERVAL_S)
 
     def _list_files(self) -> str | None:
-        """Chooses the files to follow, if that is due, and returns what is wrong."""
+        """Choose the files to follow, if that is due, and return what is wrong."""
         if self._tails and self._clock.now() < self._listing_due:
             return None
         self._listing_due = self._clock.now() + _LISTING_INTERVAL_S
@@ -77,7 +99,7 @@ class Follower:
         return None
 
     def _read(self, tail: _Tail) -> str | None:
-        """Takes in what is new in one file, and returns what is wrong."""
+        """Take in what is new in one file, and return what is wrong."""
         try:
             status = tail.file.stat()
             if not stat.S_ISREG(status.st_mode):  # reading a pipe would take its records from their real reader
@@ -95,11 +117,12 @@ class Follower:
 class _Tail:
     """Passes on the new records of one file. However much is new, only its start and its end are read."""
 
-    def __init__(self, file: Path, progress: Progress) -> None:
+    def __init__(self, file: Path, progress: _Progress) -> None:
         self.file = file
         self.has_junk = False  # whether a whole line has held no record
         self.bad_record: str | None = None  # what was wrong with the last record that made no sense
         self._progress = progress
+        self._sessions = Sessions()
         self._version: tuple[int, ...] = ()
         self._fingerprint = b""
         self._offset = 0  # of the first line that has not been seen to end
@@ -111,7 +134,7 @@ class _Tail:
         with self.file.open("rb") as stream:
             fingerprint = stream.read(_FINGERPRINT_BYTES)
             if status.st_size < self._offset or not fingerprint.startswith(self._fingerprint):
-                self._offset, self.has_junk, self.bad_record = 0, False, None
+                self._offset, self.has_junk, self.bad_record, self._sessions = 0, False, None, Sessions()
                 self._progress.forget(self.file)
             self._fingerprint = fingerprint
             can_seek = not fingerprint.startswith(GZIP_MAGIC) and json.detect_encoding(fingerprint).startswith("utf-8")
@@ -121,7 +144,7 @@ class _Tail:
             self._add(line)
 
     def _new_lines(self, stream: BinaryIO, size: int, most_bytes: int) -> list[str]:
-        """The start has the processes' first records, and the end their latest steps."""
+        """Read what is new, or of too much the start, with the first records, and the end, with the latest steps."""
         stream.seek(self._offset)
         head = b""
         if size - self._offset > most_bytes:
@@ -136,6 +159,8 @@ class _Tail:
     def _add(self, line: str) -> None:
         try:
             if record := find_record(line):
+                if record.process is None:
+                    self._sessions.complete(record)
                 self._progress.add(record, self.file)
             elif line.strip() and line.endswith(("\n", "\r")):  # else it may still be being written
                 self.has_junk = True
@@ -144,11 +169,164 @@ class _Tail:
 
 
 def _both_ends(file: Path) -> list[str]:
-    """The first and last lines of a file in which there is no seeking. No job is writing such a file."""
+    """Read the first and last lines of a file in which there is no seeking. No job is writing such a file."""
     head: list[str] = []
     tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
     with contextlib.suppress(CutOffError), open_text(file) as text:
-        lines = iter(lambda: text.readline(MAX_LINE_LENGTH), "")
-        head.extend(itertools.islice(lines, _HEAD_LINES))
-        tail.extend(lines)
+        while line := text.readline(MAX_LINE_LENGTH + 1):
+            if len(line) > MAX_LINE_LENGTH:
+                raise FileError(f"{file}: a line is over {MAX_LINE_LENGTH:,} characters long")
+            (head if len(head) < _HEAD_LINES else tail).append(line)
     return [*head, *tail]
+
+
+# The run's progress
+
+
+def index_key(hostname: str | None, index: int) -> str:
+    """Name a GPU whose UUID is missing, or is not unique across hosts."""
+    return f"{hostname}/{index}"
+
+
+class _Step(NamedTuple):
+    """One step of one process, or several that were measured together."""
+
+    number: int  # of the last
+    size: int  # how many steps it holds
+    end: float
+    duration_s: float
+    joules: Mapping[int, float]  # by GPU index, with 0 where there is no sound figure
+    metrics: Mapping[str, float]
+
+
+class _Process:
+    """What one process of a run has written."""
+
+    def __init__(self, file: Path, time: float) -> None:
+        self.file = file
+        self.began = self.wrote_at = time
+        self.hostname: str | None = None  # until its first record has been seen
+        self.gpu_keys: dict[int, str] = {}  # by index
+        self.is_first_on_host = self.has_totals = self.finished = False
+        self.steps: collections.deque[_Step] = collections.deque(maxlen=_KEPT_STEPS)
+        self._repeats: collections.deque[_Step] = collections.deque(maxlen=_KEPT_STEPS)  # not yet added to a step
+
+    def add(self, record: Record) -> None:
+        """Take in one of its records."""
+        self.wrote_at = max(self.wrote_at, record.time_s)
+        if isinstance(record, StepRecord) and record.step is not None:
+            duration_s = max(record.duration_s or 0.0, 0.0)  # a job can end a span of its own before its start
+            joules, metrics = self._joules(record), record.train_metrics or {}
+            self._add_step(_Step(record.step, record.step_count, record.time_s, duration_s, joules, metrics))
+        elif isinstance(record, StartRecord):
+            self.began, self.hostname = record.time_s, record.hostname or ""
+            self.is_first_on_host = isinstance(record, SessionStartRecord)
+        if isinstance(record, StartRecord | GpusRecord):
+            self.gpu_keys = {gpu.idx: index_key(self.hostname, gpu.idx) for gpu in record.gpus}
+            if record.backend != "simulated":  # whose UUIDs are the same on every host
+                self.gpu_keys |= {g.idx: g.uuid for g in record.gpus if g.uuid and len(g.uuid) >= SHORTEST_UUID}
+        self.has_totals |= isinstance(record, SessionStartRecord | EnergyRecord | SessionEndRecord)
+        self.finished |= isinstance(record, SessionEndRecord)
+
+    def find_step(self, number: int) -> _Step | None:
+        """Find the step of that number, which may have been measured together with later ones."""
+        return next((step for step in reversed(self.steps) if 0 <= step.number - number < step.size), None)
+
+    def _joules(self, record: StepRecord) -> dict[int, float]:
+        indices = self.gpu_keys or [0]  # a record that lists no GPU is for all of the process's
+        listed = {gpu.idx: gpu.energy_j or 0.0 for gpu in record.gpus}
+        joules = listed or dict.fromkeys(indices, (record.energy_j or 0.0) / len(indices))
+        return dict.fromkeys(joules, 0.0) if record.warmup or record.incomplete else joules
+
+    def _add_step(self, step: _Step) -> None:
+        """Keep a step. As in `matcha diff`, usematcha's record of a repeated line counts towards the next."""
+        if self.steps and (step.end, step.number) <= (self.steps[-1].end, self.steps[-1].number):
+            return  # it is being read again, as a part is once it is gzipped
+        if not step.size:
+            self._repeats.append(step)
+            return
+        while self._repeats:
+            repeat = self._repeats.pop()
+            joules = {index: own and own + repeat.joules.get(index, 0.0) for index, own in step.joules.items()}
+            step = step._replace(duration_s=step.duration_s + repeat.duration_s, joules=joules)
+        self.steps.append(step)
+
+
+class _Progress:
+    """Collects the records of any number of runs, and describes the latest."""
+
+    def __init__(self) -> None:
+        self._processes: dict[tuple[str, str], _Process] = {}  # by run and process id
+
+    def add(self, record: Record, file: Path) -> None:
+        """Take in a record from a file. Raises RecordError if it has no time."""
+        if isinstance(record, OtherRecord):
+            return
+        key = (record.run_id or "", record.process or str(file))
+        is_usematcha_start = not record.process and isinstance(record, SessionStartRecord)
+        if key not in self._processes or is_usematcha_start:
+            self._processes[key] = _Process(file, record.time_s)
+        self._processes[key].add(record)
+        if len(self._processes) > _MOST_PROCESSES:
+            del self._processes[min(self._processes, key=lambda key: self._processes[key].wrote_at)]
+
+    def forget(self, file: Path) -> None:
+        """Drop what came from a file that has been replaced."""
+        self._processes = {key: process for key, process in self._processes.items() if process.file != file}
+
+    def run(self, now: float) -> Run:
+        """Describe the latest run as it stands at a Unix time."""
+        if not self._processes:
+            return Run()
+        run_id, processes = self._latest_run()
+        age_s = max(0.0, now - max(process.wrote_at for process in processes))
+        owners = [process for process in processes if process.has_totals]
+        stepping = [process for process in processes if process.steps]
+        silence_s = _SILENCE_S + 2 * max((process.steps[-1].duration_s for process in stepping), default=0.0)
+        is_finished = owners and all(owner.finished for owner in owners)
+        run = Run("finished" if is_finished else "silent" if age_s > silence_s else "running", None, run_id, age_s)
+        if not stepping:
+            return run
+        latest = max((process.steps[-1] for process in stepping), key=lambda step: step.end)
+        still_stepping = [process for process in stepping if process.steps[-1].end >= latest.end - silence_s]
+        return _with_step_figures(run._replace(step=latest.number), still_stepping)
+
+    def _latest_run(self) -> tuple[str, list[_Process]]:
+        """Choose, of runs that write side by side, the one that began last, so that the screen keeps to one."""
+        runs: dict[str, list[_Process]] = collections.defaultdict(list)
+        for (run_id, _), process in self._processes.items():
+            runs[run_id].append(process)
+        newest = max(process.wrote_at for process in self._processes.values())
+        current = [run_id for run_id, its in runs.items() if max(p.wrote_at for p in its) >= newest - _SILENCE_S]
+        run_id = max(current, key=lambda run_id: max(process.began for process in runs[run_id]))
+        # Ids are reused and jobs restarted, so only the processes of the latest launch count.
+        launch = max((process.began for process in runs[run_id] if process.is_first_on_host), default=-math.inf)
+        return run_id, [process for process in runs[run_id] if process.wrote_at > launch or process.began >= launch]
+
+
+def _with_step_figures(run: Run, stepping: Sequence[_Process]) -> Run:
+    """Add the figures of the latest step that every rank has written, with each GPU counted once."""
+    hosts_are_known = all(process.hostname is not None for process in stepping)
+
+    def key_of(process: _Process, index: int) -> str:
+        if not hosts_are_known:
+            return index_key(str(process.file), index)
+        return process.gpu_keys.get(index) or index_key(process.hostname, index)
+
+    by_time = sorted(stepping, key=lambda process: process.steps[-1].end)
+    claims = [(process, index) for process in by_time for index in process.steps[-1].joules]
+    gpus = {key_of(*claim): claim for claim in claims}  # the process that stepped last speaks for a GPU
+    ranks = dict.fromkeys(process for process, _ in gpus.values())
+    number = min(rank.steps[-1].number for rank in ranks)
+    steps = {rank: step for rank in ranks if (step := rank.find_step(number))}
+    joules = [steps[rank].joules.get(index, 0.0) / steps[rank].size for rank, index in gpus.values() if rank in steps]
+    # Without their first records, two ranks that both say GPU 0 may have one GPU or two.
+    is_whole = len(steps) == len(ranks) and all(joules) and (hosts_are_known or len(gpus) == len(claims))
+    logged = next((step.metrics for step in steps.values() if step.metrics), {})
+    return run._replace(
+        energy_per_step_j=sum(joules) if is_whole else None,
+        step_gpus=len(gpus) if is_whole else None,
+        step_duration_s=max(step.duration_s / step.size for step in steps.values()) or None,
+        train_metrics={name: value for name, value in logged.items() if math.isfinite(value)},
+        gpu_keys=frozenset(gpus),
+    )

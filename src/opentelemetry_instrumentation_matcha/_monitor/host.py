@@ -100,7 +100,7 @@ class _ProcessReader:
 
 
 def _command(process: psutil.Process) -> str | None:
-    """Its secrets are hidden, since screens get shared."""
+    """Return the command line without its secrets, since screens get shared."""
     arguments = redact_command(_optional(process.cmdline) or [], os.environ)
     return " ".join(arguments).strip()[:_LONGEST_COMMAND] or _optional(process.name)
 

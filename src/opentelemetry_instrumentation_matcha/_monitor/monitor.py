@@ -10,19 +10,15 @@ import re
 import socket
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from .._analysis.peers import IDLE_UTILIZATION, median_gpu
 from .._devices.base import Backend
 from .._messages import CommandError
 from .._meter.clock import Clock
 from .devices import Devices, libtpu_is_loaded
-from .follower import Follower
+from .follower import Follower, index_key
 from .host import HostReader
-from .progress import index_key
-from .snapshot import Gpu, Run, Series, Snapshot, mean, share
-
-_Key = TypeVar("_Key", bound=Hashable)
+from .snapshot import Gpu, Series, Snapshot, mean, share
 
 _GRAPHED_S = 600  # more than the widest graph shows
 _SUSTAINED_S = 10  # as for the meter's sustained power
@@ -61,8 +57,7 @@ class Monitor:
         self._hostname = socket.gethostname()
         self._began = clock.now()
         self._due: float | None = None  # the next delivery; None until the first snapshot that is ready
-        self._history = _History[str | int](_GRAPHED_S)
-        self._utilization = _History[int](_SUSTAINED_S)
+        self._history = _History()
         self._peak_w = 0.0
 
     def start(self, deliver: Callable[[Snapshot | CommandError], None]) -> None:
@@ -105,25 +100,23 @@ class Monitor:
 
     def _snapshot(self, now: float) -> Snapshot:
         gpus = self._host.with_processes(self._devices.read())
-        run = self._follower.run if self._follower else None
-        self._utilization.add(now, {gpu.index: gpu.status.utilization for gpu in gpus})
-        is_ready = self._is_ready(gpus, now)
         snapshot = Snapshot(
             time=self._clock.time_ns() / 1e9,
             hostname=self._hostname,
             elapsed_s=self._devices.elapsed_s,
-            gpus=_compare_with_peers(gpus, self._utilization.series(), self._in_run(gpus, run)) if is_ready else gpus,
+            gpus=gpus,
             host=self._host.host,
-            run=run,
+            run=self._follower.run if self._follower else None,
             problem=self._devices.problem,
-            is_ready=is_ready,
+            is_ready=self._is_ready(gpus, now),
             reads_tensorcores=libtpu_is_loaded(),
         )
-        if is_ready:  # before that, power is of a shorter time and so peaks higher
-            self._peak_w = max(self._peak_w, snapshot.power_w or 0.0)
-        self._history.add(now - self._began, _graphed(snapshot))
-        history, second = self._history.series(), self._history.second
-        return dataclasses.replace(snapshot, peak_power_w=self._peak_w or None, history=history, second=second)
+        history = self._history.add(now - self._began, _quantities(snapshot))
+        if snapshot.is_ready:  # before that, power is of a shorter time, and so peaks higher and differs more
+            self._peak_w = max(self._peak_w, snapshot.total.power_w or 0.0)
+            gpus = _compare_with_peers(snapshot, history)
+        peak_w, second = self._peak_w or None, self._history.second
+        return dataclasses.replace(snapshot, gpus=gpus, peak_power_w=peak_w, history=history, second=second)
 
     def _is_ready(self, gpus: list[Gpu], now: float) -> bool:
         if self._due or now > self._began + _DRIVER_WAIT_S:
@@ -133,27 +126,22 @@ class Monitor:
         has_power = all(gpu.power_w or gpu.problem or gpu.kind == "TPU" for gpu in gpus)
         return self._devices.are_absent or now >= self._devices.began + (_ENERGY_WAIT_S if has_power else _POWER_WAIT_S)
 
-    def _in_run(self, gpus: list[Gpu], run: Run | None) -> set[int]:
-        keys = run.gpu_keys if run and run.state == "running" else frozenset()
-        return {g.index for g in gpus if g.identity and keys & {g.identity.uuid, index_key(self._hostname, g.index)}}
-
 
 # History
 
 
-class _History(Generic[_Key]):
+class _History:
     """The recent past of some quantities, as a mean for each second."""
 
-    def __init__(self, seconds: int) -> None:
+    def __init__(self) -> None:
         self.second = 0
-        self._seconds = seconds
-        self._series: dict[_Key, collections.deque[float | None]] = {}
-        self._this_second: dict[_Key, list[float | None]] = {}
+        self._series: dict[str, collections.deque[float | None]] = {}
+        self._this_second: dict[str, list[float | None]] = {}
 
-    def add(self, now: float, values: Mapping[_Key, float | None]) -> None:
-        """Take in the values of one moment."""
+    def add(self, now: float, values: Mapping[str, float | None]) -> dict[str, Series]:
+        """Take in the values of one moment, and return a copy of each series, which another thread may read."""
         second = math.floor(now)
-        passed = min(second - self.second, self._seconds)
+        passed = min(second - self.second, _GRAPHED_S)
         self.second = second
         if passed:
             self._this_second.clear()
@@ -162,43 +150,43 @@ class _History(Generic[_Key]):
                 series.extend(itertools.repeat(series[-1] if passed == 2 else None, passed))
         for key, value in values.items():
             if key not in self._series:
-                self._series[key] = collections.deque([None], maxlen=self._seconds)
+                self._series[key] = collections.deque([None], maxlen=_GRAPHED_S)
             self._this_second.setdefault(key, []).append(value)
             self._series[key][-1] = mean(self._this_second[key])
-
-    def series(self) -> dict[_Key, Series]:
-        """Return a copy of each series, which another thread may read."""
         return {key: tuple(series) for key, series in self._series.items()}
 
 
-def _graphed(snapshot: Snapshot) -> dict[str | int, float | None]:
-    gpus, host = snapshot.gpus, snapshot.host
+def _quantities(snapshot: Snapshot) -> dict[str, float | None]:
+    status, host, run = snapshot.total.status, snapshot.host, snapshot.run
     return {
-        "power": snapshot.power_w,
-        "limit": snapshot.power_limit_w,
-        "utilization": snapshot.utilization,
-        "tensor": mean(gpu.status.tensor_utilization for gpu in gpus),
-        "memory": share(snapshot.memory_used_bytes, snapshot.memory_total_bytes),
+        "power": snapshot.total.power_w,
+        "limit": status.power_limit_w,
+        "utilization": status.utilization,
+        "tensor": status.tensor_utilization,
+        "memory": share(status.memory_used_bytes, status.memory_total_bytes),
         "cpu": host.cpu_utilization,
         "ram": share(host.memory_used_bytes, host.memory_total_bytes),
-        "step": snapshot.run.energy_per_step_j if snapshot.run and snapshot.run.state == "running" else None,
-        **{gpu.index: gpu.status.utilization if gpu.kind == "TPU" else gpu.power_w for gpu in gpus},
+        "step": run.energy_per_step_j if run and run.state == "running" else None,
+        **{f"power {gpu.index}": gpu.power_w for gpu in snapshot.gpus},
+        **{f"utilization {gpu.index}": gpu.status.utilization for gpu in snapshot.gpus},
     }
 
 
 # Stragglers
 
 
-def _compare_with_peers(gpus: Sequence[Gpu], utilization: Mapping[int, Series], in_run: set[int]) -> list[Gpu]:
-    """Fill in `idle` and `deviation`.
+def _compare_with_peers(snapshot: Snapshot, history: Mapping[str, Series]) -> list[Gpu]:
+    """Return the devices with `idle` and `deviation` filled in.
 
     Peers are devices of one model that should be doing the same work: those of the followed run, else those whose
     main processes are alike, else those that have no known process and are not idle.
     """
+    gpus = snapshot.gpus
+    utilization = {gpu.index: history[f"utilization {gpu.index}"][-_SUSTAINED_S:] for gpu in gpus}
     idle = {gpu.index: _is_idle(gpu, mean(utilization[gpu.index][-_IDLE_S:])) for gpu in gpus}
     groups: dict[Hashable, dict[int, float]] = collections.defaultdict(dict)
     for gpu in gpus:
-        job = "the run" if gpu.index in in_run else _job(gpu)
+        job = _job(gpu, snapshot)
         effort = mean(utilization[gpu.index]) if gpu.kind == "TPU" else gpu.sustained_power_w
         if gpu.identity and not gpu.problem and effort is not None and (job or not idle[gpu.index]):
             groups[job, gpu.identity.model][gpu.index] = effort
@@ -213,12 +201,15 @@ def _compare_with_peers(gpus: Sequence[Gpu], utilization: Mapping[int, Series], 
 def _is_idle(gpu: Gpu, utilization: float | None) -> bool:
     if utilization is not None and not gpu.problem:
         return utilization < IDLE_UTILIZATION
-    load = share(gpu.sustained_power_w, gpu.power_limit_w)
+    load = share(gpu.sustained_power_w, gpu.status.power_limit_w)
     return load is not None and load < _IDLE_POWER
 
 
-def _job(gpu: Gpu) -> tuple[str | None, str] | None:
-    """The ranks of a job have one user, and commands that differ at most in their numbers and folders."""
+def _job(gpu: Gpu, snapshot: Snapshot) -> Hashable:
+    """Tell a device's job from others. Ranks have one user, and commands that differ only in numbers and folders."""
+    run, keys = snapshot.run, {gpu.identity and gpu.identity.uuid, index_key(snapshot.hostname, gpu.index)}
+    if run and run.state == "running" and keys & run.gpu_keys:
+        return "the followed run"
     computing = [process for process in gpu.processes if process.pid in (gpu.status.pids or ())]
     if not computing:
         return None

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeVar
 
 from .._analysis.peers import straggles
 from .._devices.base import Details, Identity, Status
+
+_Number = TypeVar("_Number", int, float)
 
 Problem = Literal["lost", "no answer"]
 Series = Sequence[float | None]
@@ -28,7 +31,7 @@ class Process(NamedTuple):
 
 @dataclass(frozen=True)
 class Gpu:
-    """The state of one GPU or TPU."""
+    """The state of one GPU or TPU, or of all of them together."""
 
     index: int
     identity: Identity | None = None
@@ -47,10 +50,6 @@ class Gpu:
     @property
     def straggler(self) -> bool:
         return straggles(self.deviation)
-
-    @property
-    def power_limit_w(self) -> float | None:
-        return self.status.power_limit_w
 
     @property
     def kind(self) -> str:
@@ -88,7 +87,7 @@ class Run(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """Everything that one screen, page or line of JSON shows. Its properties are totals over the devices."""
+    """Everything that one screen, page or line of JSON shows."""
 
     time: float  # Unix
     hostname: str
@@ -101,45 +100,33 @@ class Snapshot:
     reads_tensorcores: bool = False
     peak_power_w: float | None = None
     second: int = 0  # the number of the latest in the history
-    history: Mapping[str | int, Series] = field(default_factory=dict)  # by quantity, and each GPU's power by its index
+    history: Mapping[str, Series] = field(default_factory=dict)  # by quantity, such as "power", or "power 3" for GPU 3
 
     @property
     def kind(self) -> str:
         return "TPU" if {gpu.kind for gpu in self.gpus} == {"TPU"} else "GPU"
 
-    @property
-    def power_w(self) -> float | None:
-        """The total, which is unknown while a GPU does not answer, since the others would pass for all."""
-        return None if any(gpu.problem for gpu in self.gpus) else total(gpu.power_w for gpu in self.gpus)
-
-    @property
-    def power_limit_w(self) -> float | None:
-        limits = [gpu.power_limit_w for gpu in self.gpus if gpu.power_w]
-        return total(limits) if all(limits) else None
-
-    @property
-    def energy_j(self) -> float | None:
-        return total(gpu.energy_j for gpu in self.gpus)
-
-    @property
-    def incomplete(self) -> bool:
-        return any(gpu.incomplete for gpu in self.gpus)
-
-    @property
-    def utilization(self) -> float | None:
-        return mean(gpu.status.utilization for gpu in self.gpus)
-
-    @property
-    def memory_used_bytes(self) -> float | None:
-        return total(gpu.status.memory_used_bytes for gpu in self.gpus)
-
-    @property
-    def memory_total_bytes(self) -> float | None:
-        return total(gpu.status.memory_total_bytes for gpu in self.gpus)
+    @cached_property
+    def total(self) -> Gpu:
+        """All devices as one. Its power is unknown while any does not answer, since the others would pass for all."""
+        gpus = self.gpus
+        limits = [gpu.status.power_limit_w for gpu in gpus if gpu.power_w]
+        return Gpu(
+            index=-1,
+            power_w=None if any(gpu.problem for gpu in gpus) else _sum(gpu.power_w for gpu in gpus),
+            energy_j=_sum(gpu.energy_j for gpu in gpus),
+            incomplete=any(gpu.incomplete for gpu in gpus),
+            status=Status(
+                power_limit_w=_sum(limits) if all(limits) else None,
+                utilization=mean(gpu.status.utilization for gpu in gpus),
+                tensor_utilization=mean(gpu.status.tensor_utilization for gpu in gpus),
+                memory_used_bytes=_sum(gpu.status.memory_used_bytes for gpu in gpus),
+                memory_total_bytes=_sum(gpu.status.memory_total_bytes for gpu in gpus),
+            ),
+        )
 
 
-def total(values: Iterable[float | None]) -> float | None:
-    """Add up the values that are known."""
+def _sum(values: Iterable[_Number | None]) -> _Number | None:
     known = [value for value in values if value is not None]
     return sum(known) if known else None
 

@@ -1,9 +1,11 @@
-"""Arranges a snapshot for people: as the live screen, as a plain page, and as the summary at the end."""
+"""Arranges a snapshot as the live screen, as a plain page, as the summary at the end, and as JSON."""
 
 from __future__ import annotations
 
 import collections
-from datetime import datetime
+import json
+from collections.abc import Mapping
+from datetime import datetime, timezone
 
 from ..._messages import counted
 from ..._monitor.snapshot import Gpu, Run, Snapshot
@@ -48,18 +50,18 @@ def page(snapshot: Snapshot, width: int) -> list[Line]:
 
 def summary(snapshot: Snapshot) -> list[Line]:
     """Sum up the time that was watched, in usematcha's words, with the figures that are known."""
-    seconds, joules = snapshot.elapsed_s, snapshot.energy_j
+    seconds, joules = snapshot.elapsed_s, snapshot.total.energy_j
     figures = {
         "duration": clock_time(seconds),
-        "energy": joules and panels.energy_so_far(snapshot),
-        "avg power": joules and seconds and not snapshot.incomplete and f"{joules / seconds:.1f}W",
+        "energy": joules and panels.energy_so_far(snapshot.total),
+        "avg power": joules and seconds and not snapshot.total.incomplete and f"{joules / seconds:.1f}W",
         "peak": snapshot.peak_power_w and f"{snapshot.peak_power_w:.1f}W",
     }
     return [[Span("  stopped")], *([Span(f"  {name:<11}{value}")] for name, value in figures.items() if value)]
 
 
 def _room_beside_graphs(snapshot: Snapshot, height: int) -> int:
-    """How many of the lines that the processes share with the graphs they may take."""
+    """Return how many of the lines that the processes share with the graphs they may take."""
     if height - panels.process_table_height(snapshot) >= _ROOMY_GRAPH_HEIGHT:
         return height
     if height >= 2 * _ROOMY_GRAPH_HEIGHT:
@@ -68,7 +70,7 @@ def _room_beside_graphs(snapshot: Snapshot, height: int) -> int:
 
 
 def _top_line(snapshot: Snapshot, width: int, *, shows_graphs: bool) -> Line:
-    """The title is cut to make room for the time and the keys."""
+    """Draw the title, cut to make room for the time and the keys."""
     right = [Span(f" {clock_time(snapshot.elapsed_s)}")]
     if width >= 100:
         right += [Span("  p", STRONG), Span(" processes" if shows_graphs else " graphs", FAINT)]
@@ -133,3 +135,60 @@ def _explain(straggler: Gpu) -> str:
     lag = f"{effort} {percent(abs(deviation))} {'below' if deviation < 0 else 'above'} its peers"
     why = f" (throttled: {', '.join(panels.throttle_reasons(straggler))})" if straggler.throttled else ""
     return f"{straggler.kind} {straggler.index} is a straggler: {lag}{why}"
+
+
+# JSON, with the run file's names. The keys are a promise, and the manual lists them.
+
+
+def snapshot_json(snapshot: Snapshot) -> str:
+    """Write a snapshot as one line of JSON, in which whatever is unknown is absent."""
+    time, run = datetime.fromtimestamp(snapshot.time, timezone.utc), snapshot.run
+    fields = {
+        "ts": time.isoformat(timespec="milliseconds").replace("+00:00", "Z"),
+        "hostname": snapshot.hostname,
+        "duration_s": snapshot.elapsed_s,
+        "power_w": snapshot.total.power_w,
+        "peak_power_w": snapshot.peak_power_w,
+        "energy_j": snapshot.total.energy_j,
+        "incomplete": snapshot.total.incomplete or None,
+        "problem": snapshot.problem,
+        "gpus": [_gpu_json(gpu) for gpu in snapshot.gpus],
+        "host": _tidy(snapshot.host._asdict()) or None,
+        "run": run and _tidy({**run._asdict(), "train_metrics": dict(run.train_metrics) or None, "gpu_keys": None}),
+    }
+    return json.dumps(_tidy(fields), separators=(",", ":"))
+
+
+def _gpu_json(gpu: Gpu) -> dict[str, object]:
+    identity, status, details = gpu.identity, gpu.status, gpu.details
+    has_process_list = gpu.processes or status.pids is not None
+    fields = {
+        "idx": gpu.index,
+        "uuid": identity and identity.uuid,
+        "name": identity and identity.model,
+        "backend": identity and identity.backend,
+        "problem": gpu.problem,
+        "power_w": gpu.power_w,
+        "power_limit_w": status.power_limit_w,
+        "energy_j": gpu.energy_j,
+        "energy_source": gpu.energy_source,
+        "incomplete": gpu.incomplete or None,
+        "utilization": status.utilization,
+        "tensor_utilization": status.tensor_utilization,
+        "memory_used_bytes": status.memory_used_bytes,
+        "memory_total_bytes": status.memory_total_bytes,
+        "temperature_c": status.temperature_c,
+        "fan_speed": details.fan_speed,
+        "clocks_hz": dict(status.clocks_hz) or None,
+        "throttled": gpu.throttled if status.throttled else None,
+        "hlo_ops": list(details.hlo_ops) or None,
+        "deviation": gpu.deviation,
+        "straggler": gpu.straggler,
+        "processes": [_tidy(process._asdict()) for process in gpu.processes] if has_process_list else None,
+    }
+    return _tidy(fields)
+
+
+def _tidy(fields: Mapping[str, object]) -> dict[str, object]:
+    known = {name: value for name, value in fields.items() if value is not None}
+    return {name: round(value, 4) if isinstance(value, float) else value for name, value in known.items()}

@@ -18,7 +18,6 @@ from ..._monitor.monitor import Monitor
 from ..._monitor.snapshot import Snapshot
 from ..stdout import handling_write_errors
 from . import layout
-from .as_json import snapshot_json
 from .terminal import Terminal, abandon_if_stalled, is_terminal, write, write_plain
 
 _Request = Literal["quit", "switch", "redraw", "suspend"]
@@ -57,14 +56,14 @@ def show(monitor: Monitor, *, once: bool, as_json: bool) -> int:
 
 def _print(snapshot: Snapshot, *, as_json: bool, blank_lines: int = 0) -> None:
     if as_json:
-        write(f"{snapshot_json(snapshot)}\n")
+        write(f"{layout.snapshot_json(snapshot)}\n")
     else:
         width = shutil.get_terminal_size((_PIPE_WIDTH, 0)).columns
         write_plain([*layout.page(snapshot, width), *[[]] * blank_lines])
 
 
 def _show_live(events: _Events) -> None:
-    """The terminal is taken only once there is something to show, and not for an error."""
+    """Show the live screen. It takes the terminal only once there is a snapshot, and not for an error."""
     first = next(event for event in events if isinstance(event, Snapshot))
     terminal = Terminal()
     with captured_warnings() as warnings:  # they would be lost with the screen

@@ -81,7 +81,7 @@ def _padded(line: Line, spaces: int, *, right: bool = False) -> Line:
 
 
 def _rows(columns: Sequence[_Column], last: Sequence[Line], gap: str = _GAP) -> list[Line]:
-    """The `last` column is left as long as it is, for the screen's edge to cut."""
+    """Set the columns side by side. The `last` is left as long as it is, for the screen's edge to cut."""
     return [joined(row, gap) for row in zip(*(column.cells for column in columns), last, strict=True)]
 
 
@@ -133,13 +133,13 @@ def throttle_reasons(gpu: Gpu) -> list[str]:
     return sorted(names, key=lambda name: (name in _NORMAL_THROTTLES, name != "thermal"))
 
 
-def energy_so_far(source: Gpu | Snapshot) -> str:
+def energy_so_far(gpu: Gpu) -> str:
     """Write an energy, marked as a lower bound if it leaves some time out."""
-    return UNKNOWN if source.energy_j is None else AT_LEAST * source.incomplete + fixed_energy(source.energy_j)
+    return UNKNOWN if gpu.energy_j is None else AT_LEAST * gpu.incomplete + fixed_energy(gpu.energy_j)
 
 
 def _most_important(ranked: Sequence[tuple[int, _Column]], width: int) -> tuple[list[_Column], int]:
-    """The columns that fit, in their own order, and the width that they leave."""
+    """Return the columns that fit, in their own order, and the width that they leave."""
     kept: list[_Column] = []
     for _, column in sorted(ranked, key=lambda pair: -pair[0]):
         if (needed := column.width + len(_GAP)) <= width or not kept:
@@ -149,7 +149,7 @@ def _most_important(ranked: Sequence[tuple[int, _Column]], width: int) -> tuple[
 
 
 def _device_columns(snapshot: Snapshot, gpus: Sequence[Gpu], width: int) -> list[tuple[int, _Column]]:
-    """Each column that some device has a figure for, with its importance. The least important give way first."""
+    """Draw each column that some device has a figure for, with its importance. The least important give way first."""
     ranked = []
 
     def add(importance: int, heading: str, cells: list[Line], of_all: str = "", least_width: int = 0) -> None:
@@ -166,19 +166,19 @@ def _device_columns(snapshot: Snapshot, gpus: Sequence[Gpu], width: int) -> list
             return []
         return [_bar(fraction(gpu), length, "red" if gpu.straggler else colour) for gpu in gpus]
 
-    is_narrow, is_tpu = width < 100, snapshot.kind == "TPU"
+    total, is_narrow, is_tpu = snapshot.total, width < 100, snapshot.kind == "TPU"
     has_mixed_models = len({gpu.identity.model for gpu in gpus if gpu.identity}) > 1
     add(99, snapshot.kind, each(lambda gpu: str(gpu.index), lambda _: STRONG), "all")
     add(8 if has_mixed_models else 3, "NAME", each(lambda gpu: _model(gpu, 14 if is_narrow else 32)))
-    add(7, "", bars(lambda gpu: share(gpu.power_w, gpu.power_limit_w), POWER, 5 if is_narrow else 12))
-    add(20, "POWER", each(_power), _power(snapshot), least_width=10)
+    add(7, "", bars(lambda gpu: share(gpu.power_w, gpu.status.power_limit_w), POWER, 5 if is_narrow else 12))
+    add(20, "POWER", each(_power), _power(total), least_width=10)
     add(6, "PEERS", each(_deviation) if gpus[1:] else [])
-    add(16, "ENERGY", each(energy_so_far), energy_so_far(snapshot), least_width=9)
+    add(16, "ENERGY", each(energy_so_far), energy_so_far(total), least_width=9)
     add(7 if is_tpu else 4, "", bars(lambda gpu: gpu.status.utilization, UTILIZATION))
-    add(18, "DUTY" if is_tpu else "UTIL", each(lambda g: percent(g.status.utilization)), percent(snapshot.utilization))
+    add(18, "DUTY" if is_tpu else "UTIL", each(_utilization), _utilization(total))
     add(17, "TENSOR", each(lambda gpu: percent(gpu.status.tensor_utilization)))
     add(2, "", bars(lambda gpu: share(gpu.status.memory_used_bytes, gpu.status.memory_total_bytes), MEMORY))
-    add(14, "MEMORY", each(lambda gpu: _memory(gpu.status)), _memory(snapshot))
+    add(14, "MEMORY", each(lambda gpu: _memory(gpu.status)), _memory(total.status))
     add(12, "TEMP", each(lambda gpu: formatted(gpu.status.temperature_c, "{:.0f}°C"), _heat_style))
     add(5, "FAN", each(lambda gpu: percent(gpu.details.fan_speed)), least_width=4)
     add(10, "MHz", each(lambda gpu: formatted(_core_hz(gpu), "{:.0f}", 1e6)), least_width=4)
@@ -190,8 +190,8 @@ def _device_columns(snapshot: Snapshot, gpus: Sequence[Gpu], width: int) -> list
 def _trend_column(snapshot: Snapshot, gpus: Sequence[Gpu], seconds: int) -> _Column:
     cells = []
     for gpu in gpus:
-        series = snapshot.history.get(gpu.index, ())
-        top = 1.0 if gpu.kind == "TPU" else gpu.power_limit_w or _round_top(series)
+        series = snapshot.history.get(f"{'utilization' if gpu.kind == 'TPU' else 'power'} {gpu.index}", ())
+        top = 1.0 if gpu.kind == "TPU" else gpu.status.power_limit_w or _round_top(series)
         # The top eighth stays empty, which parts one device's row from the next.
         (row,) = column_chart((value and min(value / top, 1.0) * 7 / 8 for value in _latest(series, seconds)), 1)
         cells.append([Span(row, "red" if gpu.straggler else POWER)])
@@ -233,17 +233,21 @@ def _model(gpu: Gpu, most: int) -> str:
     return clip_end(name, most, "…")
 
 
-def _power(source: Gpu | Snapshot) -> str:
-    power_w, limit_w = source.power_w, source.power_limit_w
+def _power(gpu: Gpu) -> str:
+    power_w, limit_w = gpu.power_w, gpu.status.power_limit_w
     return f"{power_w:.0f}/{limit_w:.0f}W" if power_w is not None and limit_w else compact_power(power_w)
 
 
-def _memory(source: Status | Snapshot | Host) -> str:
+def _utilization(gpu: Gpu) -> str:
+    return percent(gpu.status.utilization)
+
+
+def _memory(source: Status | Host) -> str:
     return compact_memory(source.memory_used_bytes, source.memory_total_bytes)
 
 
 def _deviation(gpu: Gpu) -> str:
-    """It is blank and not unknown without peers, which keeps the column in place while jobs come and go."""
+    """Write a blank and not a dash without peers, which keeps the column in place while jobs come and go."""
     return "" if gpu.deviation is None else percent(gpu.deviation, "+")
 
 
@@ -318,7 +322,7 @@ def _process_rows(kind: str, entries: Sequence[tuple[Gpu, Process]], *, is_brief
 
 
 def _command(process: Process, *, is_brief: bool) -> str:
-    """It leaves out what would push the script's name out of sight."""
+    """Write a command without what would push the script's name out of sight."""
     command = _FOLDERS.sub("", process.command or "")
     return or_unknown(_FOLDERS.sub("", _INTERPRETER.sub("", command)) if is_brief else command)
 
@@ -360,21 +364,21 @@ def graphs(snapshot: Snapshot, width: int, height: int) -> list[Line]:
 
 
 def _all_graphs(snapshot: Snapshot) -> list[_Graph]:
-    """The most important come first."""
-    host, history = snapshot.host, collections.defaultdict(tuple, snapshot.history)
-    limit_w = max(filter(None, history["limit"]), default=snapshot.power_limit_w)  # a lost GPU moves no scale
+    """List the graphs, with the most important first."""
+    total, host, history = snapshot.total, snapshot.host, collections.defaultdict(tuple, snapshot.history)
+    limit_w = max(filter(None, history["limit"]), default=total.status.power_limit_w)  # a lost GPU moves no scale
     of_limit, top_w = f"of {compact_power(limit_w)}" if limit_w else "", limit_w or _round_top(history["power"])
     busy = "Duty cycle" if snapshot.kind == "TPU" else "Utilisation"
     cores = f"of {host.cpu_count} cores" + (f", load {host.load_average:.1f}" if host.load_average is not None else "")
     step_j = fixed_energy(joules) if snapshot.run and (joules := snapshot.run.energy_per_step_j) else UNKNOWN
     return [
-        _Graph("Power", history["power"], POWER, compact_power(snapshot.power_w), of_limit, top_w),
-        _Graph(busy, history["utilization"], UTILIZATION, percent(snapshot.utilization)),
+        _Graph("Power", history["power"], POWER, compact_power(total.power_w), of_limit, top_w),
+        _Graph(busy, history["utilization"], UTILIZATION, _utilization(total)),
         _Graph("TensorCore", history["tensor"], POWER, percent(_latest(history["tensor"], 1)[0])),
         _Graph("CPU", history["cpu"], HOST, percent(host.cpu_utilization), cores),
         _Graph("RAM", history["ram"], HOST, _memory(host)),
         _Graph("Energy per step", history["step"], STEP, step_j, top=_round_top(history["step"])),
-        _Graph(f"{snapshot.kind} memory", history["memory"], MEMORY, _memory(snapshot)),
+        _Graph(f"{snapshot.kind} memory", history["memory"], MEMORY, _memory(total.status)),
     ]
 
 
@@ -405,13 +409,13 @@ def _latest(series: Series, seconds: int) -> list[float | None]:
 
 
 def _in_pairs(series: Series, cells: int, second: int) -> list[float | None]:
-    """A second always has the same partner, so that the shape does not shimmer as it moves."""
+    """Average the seconds in pairs. They stay the same pairs as time passes, or the shape would flicker."""
     values = _latest([*series, *[None] * (second % 2)], 2 * cells)
     return [mean(pair) for pair in zip(values[::2], values[1::2], strict=True)]
 
 
 def _round_top(series: Series) -> float:
-    """The top for what has no limit is the least of 1, 2, 5, 10 ... that holds it all."""
+    """Choose a top for what has no limit: the least of 1, 2, 5, 10 ... that holds it all."""
     most = max(filter(None, series), default=1.0)
     decade = 10.0 ** math.floor(math.log10(most))
     return next(step * decade for step in (1, 2, 5, 10, 20) if step * decade >= most)
@@ -427,7 +431,7 @@ def _top_label(top: float | None) -> str:
 
 
 def _time_axis(cells: int, seconds_per_cell: int) -> str:
-    """Each label begins with a tick under the cell that it names."""
+    """Draw the time axis. Each label begins with a tick under the cell that it names."""
     every_s = next((s for s in _TICK_SPACINGS_S if cells * seconds_per_cell <= s * _MOST_TICKS), _TICK_SPACINGS_S[-1])
     axis = "now".rjust(cells, "─")[-cells:]
     for ago_s in range(every_s, cells * seconds_per_cell, every_s):
