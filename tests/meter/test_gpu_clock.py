@@ -66,6 +66,10 @@ def scored(cuda, spans, name="step", device=0):
     return error, statistics.fmean(abs(got[ENERGY] - true_j) <= got[ERROR] for got, true_j in pairs)
 
 
+def start_times(bench):
+    return [span.start_time / 1e9 - bench.host.state.unix_offset_s for span in bench.spans("step")]
+
+
 def error_of(cuda, name):
     return scored(cuda, cuda.bench.spans(name), name)[0]
 
@@ -163,10 +167,21 @@ def test_the_clocks_stay_together_when_the_gpu_never_catches_up(bench, make_cuda
                 cuda.launch("step", 0.06, 600)
             cuda.wait(leaving_s=0.3)
         cuda.wait()
-    starts = [span.start_time / 1e9 - bench.host.state.unix_offset_s for span in bench.spans("step")]
-    assert starts == pytest.approx([start for _, start, _ in cuda.kernels], abs=0.003)
+    assert start_times(bench) == pytest.approx([start for _, start, _ in cuda.kernels], abs=0.003)
     assert error_of(cuda, "step") < 0.02
     assert cuda.events_made < 100
+
+
+@pytest.mark.parametrize("drift", [-1e-4, 1e-4])
+def test_a_drifting_clock_is_set_right_whenever_the_gpu_is_idle(bench, make_cuda, drift):
+    cuda = make_cuda(bench, drift=drift)
+    with bench.running():
+        for _ in range(40):  # 12 s, in which the clocks part by 1.2 ms
+            with bench.tracer.start_as_current_span("step"):
+                cuda.launch("step", 0.3, 600)
+            cuda.wait()
+            cuda.sleep(0.01)
+    assert start_times(bench) == pytest.approx([start for _, start, _ in cuda.kernels], abs=1e-5)
 
 
 @pytest.mark.parametrize("clock", ["auto", "sync"])
