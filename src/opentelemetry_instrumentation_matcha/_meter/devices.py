@@ -108,6 +108,7 @@ class JobDevices:
         )
         self._discoveries: list[Discovery] = []
         self._task: Task | None = None
+        self._is_stopped = False
 
     @property
     def rank(self) -> int | None:
@@ -136,6 +137,7 @@ class JobDevices:
 
     def stop(self) -> None:
         """End all tasks and sampling, and give up the claims."""
+        self._is_stopped = True
         if self._task:
             self._task.stop()
         for discovery in self._discoveries:
@@ -160,6 +162,8 @@ class JobDevices:
             sensors.update({sensor.identity: sensor for sensor in found if sensor})
         self._publish(self._select(listings, sensors, now))
         self.selected_at = now
+        if self._is_stopped:  # during this pass, which may since have started samplers and taken claims
+            self.stop()
         return _START_UP_INTERVAL_S if self._chooser.is_starting_up(now) else _INTERVAL_S
 
     def _select(self, listings: list[Listing], sensors: Mapping[Identity, Sensor], now: float) -> Selection:

@@ -28,6 +28,7 @@ from .sampler import Sampler
 _T = TypeVar("_T")
 
 _SILENCE_S = 2 * GAP_S  # so that one short gap in the readings brings no warning
+_LOCK_WAIT_S = 0.25  # far longer than any holder needs, unless a signal handler has interrupted it
 _MOST_POLLED = 0.05  # of a period's time; with less, its figure is still the counter's in the main
 _FAULTS = {Fault.FROZEN: "has stopped counting", Fault.LOSING: "is falling short (some do when they are read often)"}
 
@@ -43,6 +44,7 @@ class Sensor:
         self.identity = identity
         self.sampler = Sampler(device, clock, reads_counter=reads_counter)
         self._lock = threading.RLock()  # re-entrant, since the job's signal handler may ask while its thread does
+        self._is_taking_readings = False
         self._timeline = Timeline(device.counter_age_s)
         self._unfitted: list[tuple[float, float, bool]] = []  # in the timeline, and not yet in the attribution
         self._attribution = Attribution()  # the settling task's own, and so not behind the lock
@@ -63,10 +65,24 @@ class Sensor:
         with self._lock:
             return self._timeline.settled_until
 
-    def take_readings(self) -> None:
-        """Take in what the sampler has read, so that estimates are up to date."""
+    def take_readings(self) -> bool:
+        """Take in what the sampler has read, and say whether the sensor can be asked for an estimate now.
+
+        It cannot while a signal handler of the job's has interrupted a thread in here.
+        """
+        if not self._lock.acquire(timeout=_LOCK_WAIT_S):
+            return False
+        try:
+            return self._take_readings()
+        finally:
+            self._lock.release()
+
+    def _take_readings(self) -> bool:
+        if self._is_taking_readings:  # on this very thread, which may be halfway through extending a curve
+            return False
         power, timeline = self.sampler.power, self._timeline
-        with self._lock:
+        try:
+            self._is_taking_readings = True
             timeline.may_alias = power.may_alias
             if fault := power.counter_fault:
                 timeline.distrust_counter(fault)
@@ -75,6 +91,9 @@ class Sensor:
                 self._unfitted.append((reading[0], reading[1], power.is_polling))
             for time, joules in drain(self.sampler.counter_readings):
                 timeline.add_counter(time, joules)
+        finally:
+            self._is_taking_readings = False
+        return True
 
     def energy(self, start: float, end: float) -> Energy:
         """Return the energy of as much of a period as is settled."""
@@ -115,7 +134,9 @@ class Sensor:
         return self._source(polled=not self.sampler.has_counter)
 
     def _source(self, *, polled: bool) -> str:
-        return "simulated" if self.identity.backend == "simulated" else "polled" if polled else "counter"
+        if self.identity.backend == "simulated":
+            return "simulated"
+        return "polled" if polled else "counter"
 
     # Health, for any thread
 
@@ -154,14 +175,14 @@ class Sensor:
     def settle(self, now: float) -> None:
         """Take in new readings, and settle what the counter has confirmed or what has waited too long for it."""
         with self._lock:
-            self.take_readings()
+            self._take_readings()
             stretches = self._timeline.take_due(now, self._attribution.wait_s(now))
         self._settle(stretches)
 
     def settle_all(self, *, extend: bool = True) -> None:
         """Take in new readings and settle them all. With `extend`, the last holds until the device last answered."""
         with self._lock:
-            self.take_readings()
+            self._take_readings()
             stretches = self._timeline.take_all(self.sampler.alive_at if extend else -math.inf)
         self._settle(stretches)
 
