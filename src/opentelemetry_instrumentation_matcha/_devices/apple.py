@@ -86,7 +86,7 @@ def _zeus() -> Any:
 
 
 def _open_monitor(zeus: Any) -> Callable[[], Any]:
-    """Give the function that takes a sample of every channel."""
+    """Return the function that takes a sample of every channel."""
     try:
         monitor_class = zeus.AppleEnergyMonitor
         if (sample := _monitors.get(monitor_class)) is None:
@@ -108,7 +108,7 @@ def _gpu_mj(sample: Callable[[], Any]) -> int | None:
 
 
 def _refuse_in_fork() -> None:
-    """Mach ports and Core Foundation do not survive a fork, and the library crashes on a failed sample."""
+    """Refuse in a forked child, where Mach ports are dead and the library crashes on a failed sample."""
     if os.getpid() != _IMPORTING_PID:
         raise UnsupportedError("IOReport is unsafe in a forked process; use the 'spawn' start method")
 

@@ -53,7 +53,7 @@ BACKENDS = ("auto", *(name for name in _VENDORS if name != HOST_BACKEND), "simul
 
 
 def choose_backends(name: str, wanted_indices: Iterable[int]) -> list[Backend]:
-    """Give the back ends for one of BACKENDS. A simulation has enough GPUs for `wanted_indices`, and at least one."""
+    """Return the back ends for one of BACKENDS. A simulation has enough GPUs for `wanted_indices`, and at least one."""
     if name == "simulated":
         count = max(wanted_indices, default=0) + 1
         return [SimulatedBackend([SimulatedDevice(index, swell(index), time.time) for index in range(count)])]
@@ -63,7 +63,7 @@ def choose_backends(name: str, wanted_indices: Iterable[int]) -> list[Backend]:
 
 
 def hardware_backends() -> list[Backend]:
-    """Give the back end of every vendor, present or not."""
+    """Return the back end of every vendor, present or not."""
     return [_backend(name) for name in _VENDORS]
 
 

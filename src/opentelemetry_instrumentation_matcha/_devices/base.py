@@ -155,7 +155,7 @@ def find_device(name: int | str, devices: Sequence[Identity]) -> Identity | None
 
 
 def or_none(read: Callable[..., _T], *arguments: object) -> _T | None:
-    """Take a reading, or give None if it fails."""
+    """Take a reading, or return None if it fails."""
     with contextlib.suppress(DeviceError):
         return read(*arguments)
     return None
@@ -168,7 +168,7 @@ class OptionalReadings:
         self._unsupported: set[tuple[object, ...]] = set()
 
     def take(self, read: Callable[..., Any], *arguments: object) -> Any:
-        """Give the reading, or None if it fails. Only LostError is passed on."""
+        """Return the reading, or None if it fails. Only LostError is passed on."""
         if (read, arguments) in self._unsupported:
             return None
         try:
@@ -195,7 +195,7 @@ class WrappingCounter:
         self._total_uj = 0
 
     def joules(self, register_uj: int) -> float:
-        """Give the total, from the register's latest value."""
+        """Return the total, from the register's latest value."""
         now = self._now()
         if self._last is None:
             self._total_uj = register_uj

@@ -9,9 +9,10 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_double, c_void_p
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
@@ -50,16 +51,16 @@ class IntelBackend(Backend):
         return any(_sensor(folder, driver) for driver, folder in _bound_devices(self._sysfs))
 
     def devices(self) -> Sequence[Device]:
-        self._cards, devices = _find_in_hwmon(self._sysfs, self._dev)
-        if devices:
-            return devices
-        # Only reached when the user names this back end, since Sysman loads the job's own compute driver,
-        # which reads ZE_AFFINITY_MASK once, as it loads.
-        try:
-            self._cards, devices = _find_in_sysman(self._loader, self._now)
-        except UnsupportedError as error:
-            raise UnsupportedError(f"no Intel GPU has an energy sensor in hwmon, and {error}") from error
-        return devices
+        found = _find_in_hwmon(self._sysfs, self._dev)
+        if not any(found.values()):
+            # Only reached when the user names this back end, since Sysman loads the job's own compute driver,
+            # which reads ZE_AFFINITY_MASK once, as it loads.
+            try:
+                found = _find_in_sysman(self._loader, self._now)
+            except UnsupportedError as error:
+                raise UnsupportedError(f"no Intel GPU has an energy sensor in hwmon, and {error}") from error
+        self._cards = sorted(found, key=lambda card: (card.integrated, card.address))  # the driver's order
+        return [make(card.identity(index)) for index, card in enumerate(self._cards) if (make := found[card])]
 
     def visible(self, found: Sequence[Identity | None], environ: Mapping[str, str]) -> list[Identity | None]:
         identities = {identity.uuid: identity for identity in found if identity}
@@ -82,7 +83,7 @@ class Card:
         return f"intel-{self.address}"
 
     def identity(self, index: int) -> Identity:
-        """Give the card's identity, at its place in the driver's order."""
+        """Return the card's identity, at its place in the driver's order."""
         return Identity(
             uuid=self.uuid,
             index=index,
@@ -95,13 +96,13 @@ class Card:
         )
 
 
-def _in_driver_order(cards: Iterable[Card]) -> list[Card]:
-    return sorted(cards, key=lambda card: (card.integrated, card.address))
+_Found = dict[Card, Callable[[Identity], Device] | None]
+"""Every card, with what makes its Device if it can be measured."""
 
 
 def _visible_cards(cards: Sequence[Card], environ: Mapping[str, str]) -> list[Card]:
-    """Give the card behind each of the framework's ordinals. The mask selects among them and never reorders them."""
-    usable = _in_driver_order(card for card in cards if card.usable)
+    """Return the card behind each of the framework's ordinals. The mask selects among them and never reorders them."""
+    usable = [card for card in cards if card.usable]
     if environ.get(_PCI_ORDER, "0") not in ("", "0"):
         usable.sort(key=lambda card: card.address)
     hierarchy = environ.get(_HIERARCHY)
@@ -115,7 +116,7 @@ def _visible_cards(cards: Sequence[Card], environ: Mapping[str, str]) -> list[Ca
 
 
 def _chosen(mask: str, devices: Sequence[Card], *, flat: bool) -> set[int]:
-    """An entry that names nothing is skipped, as is `card.tile` where tiles are devices."""
+    """Read the mask. An entry that names nothing is skipped, as is `card.tile` where tiles are devices."""
     chosen = set()
     for entry in filter(None, map(_MASK_ENTRY.fullmatch, mask.split(","))):
         index, tile = int(entry[1]), entry[2]
@@ -147,9 +148,8 @@ _DRIVERS = {
 }
 
 
-def _find_in_hwmon(sysfs: Path, dev: Path) -> tuple[Sequence[Card], Sequence[Device]]:
-    """Give every card, and a Device for each one that has a sensor."""
-    places: dict[Card, tuple[Path | None, list[Path], _Layout]] = {}
+def _find_in_hwmon(sysfs: Path, dev: Path) -> _Found:
+    found: _Found = {}
     for driver, folder in _bound_devices(sysfs):
         sensor = _sensor(folder, driver)
         tiles = _tiles(folder, _DRIVERS[driver])
@@ -164,14 +164,8 @@ def _find_in_hwmon(sysfs: Path, dev: Path) -> tuple[Sequence[Card], Sequence[Dev
             integrated=integrated,
             usable=any(os.access(node, os.R_OK | os.W_OK) for node in render_nodes),
         )
-        places[card] = (sensor, tiles, _DRIVERS[driver])
-    cards = _in_driver_order(places)
-    devices = []
-    for index, card in enumerate(cards):
-        sensor, tiles, layout = places[card]
-        if sensor:
-            devices.append(HwmonDevice(card.identity(index), sensor, tiles, layout))
-    return cards, devices
+        found[card] = partial(HwmonDevice, sensor, tiles, _DRIVERS[driver]) if sensor else None
+    return found
 
 
 class HwmonDevice(Device):
@@ -180,7 +174,7 @@ class HwmonDevice(Device):
     counter_age_s = 0.02  # assumed: the kernel reads the register afresh, but its update period is undocumented
     counter_interval_s = 0.02  # no faster than it is assumed to change
 
-    def __init__(self, identity: Identity, sensor: Path, tiles: Sequence[Path], layout: _Layout) -> None:
+    def __init__(self, sensor: Path, tiles: Sequence[Path], layout: _Layout, identity: Identity) -> None:
         self._identity = identity
         self._sensor = sensor
         self._tiles = tiles
@@ -228,7 +222,7 @@ def _bound_devices(sysfs: Path) -> Iterator[tuple[str, Path]]:
 
 
 def _sensor(device: Path, driver: str) -> Path | None:
-    """The whole card's hwmon folder. Those named i915_gt0 and so on are its tiles, which it includes."""
+    """Find the whole card's hwmon folder. Those named i915_gt0 and so on are its tiles, which it includes."""
     folders = children(device / "hwmon")
     return next((folder for folder in folders if optional_text(folder / "name") == driver and _counters(folder)), None)
 
@@ -251,28 +245,21 @@ _REGISTER_RANGE_UJ = 2**18 * 10**6
 _ALL_ONES_UJ = ((2**32 - 1) * 10**6 >> 14, 2**64 - 1)
 
 
-def _find_in_sysman(loader: str | None, now: Callable[[], float]) -> tuple[Sequence[Card], Sequence[Device]]:
-    """Give every card, and a Device for each discrete one."""
+def _find_in_sysman(loader: str | None, now: Callable[[], float]) -> _Found:
     if os.environ.get("ZES_ENABLE_SYSMAN", "0") not in ("", "0"):
         # The driver allows one way of starting Sysman in a process, and ours would shut out the job's.
         raise UnsupportedError("Sysman is left to the job while ZES_ENABLE_SYSMAN is set; unset it to measure")
     library = zes.Library(loader)
     library.call("zesInit", 0)
-    handles = {
-        card: handle
+    found: _Found = {
+        card: None if card.integrated else partial(SysmanDevice, library, handle, now)
         for driver in library.handles("zesDriverGet")
         for handle in library.handles("zesDeviceGet", driver)
         if (card := _describe(library, handle))
     }
-    cards = _in_driver_order(handles)
-    devices = [
-        SysmanDevice(card.identity(index), library, handles[card], now)
-        for index, card in enumerate(cards)
-        if not card.integrated
-    ]
-    if not devices:
+    if not any(found.values()):
         raise UnsupportedError("Level Zero lists no discrete GPU")
-    return cards, devices
+    return found
 
 
 class SysmanDevice(Device):
@@ -281,7 +268,7 @@ class SysmanDevice(Device):
     counter_age_s = 0.02  # assumed: the update period is undocumented
     counter_interval_s = 0.05  # the driver may search the card's telemetry files at each read
 
-    def __init__(self, identity: Identity, library: zes.Library, handle: c_void_p, now: Callable[[], float]) -> None:
+    def __init__(self, library: zes.Library, handle: c_void_p, now: Callable[[], float], identity: Identity) -> None:
         self._identity = identity
         self._library = library
         self._handle = handle
@@ -347,7 +334,7 @@ class SysmanDevice(Device):
 
 
 def _or_empty(read: Callable[[], list[_T]]) -> list[_T]:
-    """Unlike `OptionalReadings`, this always asks, since that is also how a lost card shows in its status."""
+    """Take an optional reading. Unlike `OptionalReadings` it always asks, so that a lost card shows in its status."""
     try:
         return read()
     except LostError:
@@ -357,7 +344,7 @@ def _or_empty(read: Callable[[], list[_T]]) -> list[_T]:
 
 
 def _describe(library: zes.Library, handle: c_void_p) -> Card | None:
-    """Describe a card, or give None for what is not a working GPU, such as an NPU or a card in firmware recovery."""
+    """Describe a card, or return None for what is not a working GPU, such as an NPU or a card in firmware recovery."""
     extension = zes.DeviceExtProperties()
     try:
         properties = library.fill("zesDeviceGetProperties", handle, zes.DeviceProperties(extension))

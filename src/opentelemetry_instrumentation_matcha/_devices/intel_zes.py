@@ -164,7 +164,7 @@ class Library:
             raise kind(f"{function} failed: {reason}")
 
     def fill(self, function: str, handle: c_void_p, out: _Out) -> _Out:
-        """Have a function fill in a structure for a handle, and give that structure."""
+        """Have a function fill in a structure for a handle, and return that structure."""
         self.call(function, handle, ctypes.byref(out))
         return out
 

@@ -25,10 +25,6 @@ from .base import (
 )
 
 # Values from nvml.h, spelt out because older releases of nvidia-ml-py lack some of the names.
-_UNINITIALIZED, _NOT_FOUND, _GPU_IS_LOST = 1, 6, 15
-# INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, FUNCTION_NOT_FOUND,
-# LIB_RM_VERSION_MISMATCH and ARGUMENT_VERSION_MISMATCH
-_PERMANENT_ERRORS = frozenset({2, 3, 4, 9, 12, 13, 18, 25})
 _TOTAL_POWER_SAMPLES = 0
 _POWER_AVERAGE_FIELD = 185
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")  # by nvmlValueType_t
@@ -190,7 +186,7 @@ class NvmlDevice(Device):
         return next((value for query in queries if (value := self._optional(*query)) is not None), None)
 
     def _has_average_field(self) -> bool:
-        """It exists on just those GPUs whose plain reading is a one-second average."""
+        """Say whether the GPU has the average-power field. Only those whose plain reading is that average do."""
         try:
             (field,) = self._get("FieldValues", [_POWER_AVERAGE_FIELD])
         except UnsupportedError:
@@ -214,6 +210,17 @@ class _UninitializedError(DeviceError):
     """NVML has been shut down."""
 
 
+# By nvmlReturn_t. Any other error may pass.
+_ERRORS: dict[int, type[DeviceError]] = {
+    1: _UninitializedError,
+    6: _NotFoundError,
+    15: LostError,
+    # INVALID_ARGUMENT, NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED, LIBRARY_NOT_FOUND, FUNCTION_NOT_FOUND,
+    # LIB_RM_VERSION_MISMATCH and ARGUMENT_VERSION_MISMATCH
+    **dict.fromkeys([2, 3, 4, 9, 12, 13, 18, 25], UnsupportedError),
+}
+
+
 def _pynvml() -> Any:
     try:
         return importlib.import_module("pynvml")
@@ -229,24 +236,17 @@ def _call(function: str, *args: object) -> Any:
     try:
         return getattr(pynvml, function)(*args)
     except pynvml.NVMLError as error:
-        raise _translate(error.value, f"{function}: {error}") from error
+        raise _ERRORS.get(error.value, DeviceError)(f"{function}: {error}") from error
     except getattr(pynvml, "NVMLLibraryMismatchError", ()) as error:  # not an NVMLError
         raise UnsupportedError(f"the driver is too old for {function}") from error
     except UnicodeDecodeError as error:  # some drivers return junk for a name
         raise UnsupportedError(f"{function} returned text that is not UTF-8") from error
 
 
-def _translate(code: int, message: str) -> DeviceError:
-    if code in _PERMANENT_ERRORS:
-        return UnsupportedError(message)
-    kinds = {_UNINITIALIZED: _UninitializedError, _NOT_FOUND: _NotFoundError, _GPU_IS_LOST: LostError}
-    return kinds.get(code, DeviceError)(message)
-
-
 def _in_bus_order(found: Sequence[Identity | None]) -> list[Identity | None]:
-    if all(gpu and gpu.bus_id for gpu in found):
-        return sorted(found, key=lambda gpu: gpu.bus_id or "" if gpu else "")
-    return list(found)
+    """Sort the GPUs as CUDA does those of one model, if the address of each is known."""
+    addresses = {gpu: gpu.bus_id for gpu in found if gpu and gpu.bus_id}
+    return list(sorted(addresses, key=addresses.__getitem__) if len(addresses) == len(found) else found)
 
 
 def _by_index(entries: list[str], ordered: list[Identity | None]) -> list[Identity | None]:

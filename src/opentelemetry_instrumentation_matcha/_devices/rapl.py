@@ -74,7 +74,7 @@ class RaplBackend(Backend):
         ]
 
     def _readable_packages(self) -> list[_Zone]:
-        """Every package zone of one interface. Only some of them would pass for the whole host."""
+        """List every package zone of one interface, or raise: only some of them would pass for the whole host."""
         zones = next(filter(None, map(self._packages, _INTERFACES)), None)
         if not zones:
             raise UnsupportedError(
@@ -100,7 +100,7 @@ class RaplBackend(Backend):
         )
 
     def _processor(self) -> tuple[str, str]:
-        """Give the processor's vendor and model."""
+        """Return the processor's vendor and model."""
         fields = dict(re.findall(r"^(vendor_id|model name)\s*: (.+)", optional_text(self._cpuinfo) or "", re.MULTILINE))
         vendor = fields.get("vendor_id", "unknown")
         return _VENDORS.get(vendor, vendor), fields.get("model name", "CPU")
@@ -140,7 +140,7 @@ class _Counter:
 
 
 def _readable_dram(packages: list[_Zone]) -> list[_Zone]:
-    """Give all DRAM zones or none. DRAM is listed under its package but, unlike core and uncore, not counted in it."""
+    """List all DRAM zones or none. DRAM is listed under its package but, unlike core and uncore, not counted in it."""
     zones = [
         package._replace(folder=folder)
         for package in packages

@@ -15,7 +15,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from .base import (
     Backend,
@@ -30,8 +30,6 @@ from .base import (
     or_none,
 )
 from .rocm_driver import BusyError, Card, Library, Node, Sysfs, has_amdsmi
-
-_T = TypeVar("_T")
 
 
 class RocmBackend(Backend):
@@ -81,7 +79,7 @@ _ROCR_INDEX = re.compile(r"\+?[0-9]{1,9}")
 
 
 def _hip_visible(uuids: Sequence[str | None], environ: Mapping[str, str]) -> list[int]:
-    """Give each HIP device's position in `uuids`. The ROCr runtime filters first, and HIP chooses from the rest."""
+    """Return each HIP device's position in `uuids`. The ROCr runtime filters first, and HIP chooses from the rest."""
     visible = list(range(len(uuids)))
     if (setting := environ.get("ROCR_VISIBLE_DEVICES")) is not None:
         visible = _rocr_choice(setting, uuids)
@@ -91,7 +89,7 @@ def _hip_visible(uuids: Sequence[str | None], environ: Mapping[str, str]) -> lis
 
 
 def _rocr_choice(setting: str, uuids: Sequence[str | None]) -> list[int]:
-    """Case and spaces do not matter. An invalid, ambiguous or repeated entry ends the list."""
+    """Read ROCr's variable, in any case and spacing. An invalid, ambiguous or repeated entry ends the list."""
     chosen: list[int] = []
     for entry in map(str.strip, setting.upper().split(",")):
         if _ROCR_INDEX.fullmatch(entry):
@@ -105,7 +103,7 @@ def _rocr_choice(setting: str, uuids: Sequence[str | None]) -> list[int]:
 
 
 def _hip_choice(setting: str, uuids: Sequence[str | None]) -> list[int]:
-    """An entry must be spelt exactly, or it ends the list. A repeat is skipped, and a prefix takes its first match."""
+    """Read HIP's variable. A misspelt entry ends the list, a repeat is skipped, and a prefix takes its first match."""
     chosen: list[int] = []
     for entry in setting.split(","):
         matches = [i for i, uuid in enumerate(uuids) if entry == str(i) or ("GPU-" in entry and entry in (uuid or ""))]
@@ -147,21 +145,6 @@ class _Gpu:
         return self.address or f"{self.index:04}"
 
 
-@dataclass(frozen=True)
-class _Chip:
-    """One PCI device."""
-
-    place: str
-    gpus: Sequence[_Gpu]  # none if it is hidden from the job
-    die: _Die
-
-    def is_a(self, name: str, device_ids: Sequence[int]) -> bool:
-        """Whether it is a certain product, by its PCI id if sysfs has that."""
-        if card := self.die.card:
-            return card.device_id() in device_ids  # the name of an MI210 can be that of its whole family
-        return name in (self.gpus[0].model or "")
-
-
 def _list_gpus(library: Library, sysfs: Sysfs) -> list[_Gpu]:
     """Describe each GPU that amdsmi lists."""
     addresses = {card.address for card in sysfs.cards()}
@@ -197,29 +180,24 @@ def _list_gpus(library: Library, sysfs: Sysfs) -> list[_Gpu]:
 def _group_by_sensor(
     listed: Sequence[_Gpu], nodes: Sequence[Node], library: Library, sysfs: Sysfs
 ) -> tuple[list[RocmDevice], list[_Ordinal]]:
-    """Make a device of each sensor, and give the sensor behind each HIP device."""
+    """Make a device of each sensor, and return the sensor behind each HIP device."""
     known = {gpu.address for gpu in listed}
     unlisted = sorted((node for node in nodes if node.address not in known), key=lambda node: node.address)
     gpus = [*listed, *(_Gpu(i, n.address, n.hip_uuid, in_library=False) for i, n in enumerate(unlisted, len(listed)))]
     cards = {card.address: card for card in sysfs.cards()}
-    chips = []
-    for place in sorted({*cards, *(gpu.place for gpu in gpus)}):
-        own = [gpu for gpu in gpus if gpu.place == place]
-        chips.append(_Chip(place, own, _Die(library, [gpu.index for gpu in own if gpu.in_library], cards.get(place))))
+    places = sorted({*cards, *(gpu.place for gpu in gpus)})
+    dies = [_Die(library, place, [gpu for gpu in gpus if gpu.place == place], cards.get(place)) for place in places]
 
-    packages = [(sensor, members) for sensor, members in _packages(chips) if any(chip.gpus for chip in members)]
+    packages = [(sensor, members) for sensor, members in _packages(dies) if any(die.gpus for die in members)]
     uuids = [_uuid(sensor or members[0]) for sensor, members in packages]
     devices, sensor_uuids = [], {}
     for (sensor, members), uuid in zip(packages, uuids, strict=True):
         unique = uuid if uuids.count(uuid) == 1 else f"{uuid}-{members[0].place}"  # cards with no serial number
-        places = {chip.place for chip in members}
-        sensor_uuids.update(dict.fromkeys(places, unique))
-        gpu_ids = frozenset(node.gpu_id for node in nodes if node.address in places and node.gpu_id)
+        own_places = {die.place for die in members}
+        sensor_uuids.update(dict.fromkeys(own_places, unique))
+        gpu_ids = frozenset(node.gpu_id for node in nodes if node.address in own_places and node.gpu_id)
         identity = _identity(unique, sensor or members[0], members, sysfs)
-        dies = [chip.die for chip in members]
-        devices.append(
-            RocmDevice(identity, sensor.die if sensor else None, dies, functools.partial(sysfs.pids, gpu_ids))
-        )
+        devices.append(RocmDevice(identity, sensor, members, functools.partial(sysfs.pids, gpu_ids)))
     devices.sort(key=lambda device: device.identify().index)
 
     if nodes:
@@ -229,38 +207,34 @@ def _group_by_sensor(
     return devices, [_Ordinal(gpu.hip_uuid, sensor_uuids[gpu.place]) for gpu in gpus]
 
 
-def _packages(chips: Sequence[_Chip]) -> list[tuple[_Chip | None, list[_Chip]]]:
-    """Each sensor, if it can be reached, with the chips that it measures.
+def _packages(dies: Sequence[_Die]) -> list[tuple[_Die | None, list[_Die]]]:
+    """List each sensor, or None where it cannot be reached, with the dies that it measures.
 
     The dies of an MI250 are neighbours in PCI order. One measures both, and the other reads zero.
     """
-    halves = [chip for chip in chips if chip.is_a("MI250", _MI250_IDS)]
-    secondary = [chip for chip in halves if _reads_zero(chip.die)]
-    packages: list[tuple[_Chip | None, list[_Chip]]] = [(chip, [chip]) for chip in chips if chip not in halves]
+    halves = [die for die in dies if die.is_a("MI250", _MI250_IDS)]
+    secondary = [die for die in halves if die.reads_zero()]
+    packages: list[tuple[_Die | None, list[_Die]]] = [(die, [die]) for die in dies if die not in halves]
     for start in range(0, len(halves), 2):
         pair = halves[start : start + 2]
-        primary = [chip for chip in pair if chip not in secondary]
+        primary = [die for die in pair if die not in secondary]
         if len(primary) == 1:
             packages.append((primary[0], pair))
         else:
-            packages += [(chip if chip in primary else None, [chip]) for chip in pair]
+            packages += [(die if die in primary else None, [die]) for die in pair]
     return packages
 
 
-def _reads_zero(die: _Die) -> bool:
-    return {or_none(die.read_energy_count), or_none(die.read_watts)} - {None} == {0}
-
-
-def _uuid(chip: _Chip) -> str:
+def _uuid(die: _Die) -> str:
     """Prefer the UUID in sysfs, so that processes agree on it whether or not they have amdsmi."""
-    if card := chip.die.card:
-        return card.hip_uuid() or f"GPU-amd-{chip.place}"
-    return chip.gpus[0].uuid or chip.gpus[0].hip_uuid or f"GPU-amd-{chip.place}"
+    if card := die.card:
+        return card.hip_uuid() or f"GPU-amd-{die.place}"
+    return die.gpus[0].uuid or die.gpus[0].hip_uuid or f"GPU-amd-{die.place}"
 
 
-def _identity(uuid: str, sensor: _Chip, members: Sequence[_Chip], sysfs: Sysfs) -> Identity:
-    first = min((gpu for chip in members for gpu in chip.gpus), key=lambda gpu: gpu.index)
-    card = sensor.die.card
+def _identity(uuid: str, sensor: _Die, members: Sequence[_Die], sysfs: Sysfs) -> Identity:
+    first = min((gpu for die in members for gpu in die.gpus), key=lambda gpu: gpu.index)
+    card = sensor.card
     return Identity(
         uuid=uuid,
         index=first.index,
@@ -274,12 +248,12 @@ def _identity(uuid: str, sensor: _Chip, members: Sequence[_Chip], sysfs: Sysfs) 
     )
 
 
-def _partition_ids(members: Sequence[_Chip]) -> tuple[str, ...]:
+def _partition_ids(members: Sequence[_Die]) -> tuple[str, ...]:
     """Name partitions by position, because they share one UUID before ROCm 7.0."""
     ids = [
-        f"{chip.place}/{position}" if len(chip.gpus) > 1 else chip.place
-        for chip in members
-        for position in range(len(chip.gpus) or 1)
+        f"{die.place}/{position}" if len(die.gpus) > 1 else die.place
+        for die in members
+        for position in range(len(die.gpus) or 1)
     ]
     return tuple(ids) if len(ids) > 1 else ()
 
@@ -354,7 +328,7 @@ class RocmDevice(Device):
 
 
 def _combined(dies: Sequence[Status]) -> Status:
-    """The status of a package: the sum of what adds up, and the worst of what does not."""
+    """Return the status of a package: the sum of what adds up, and the worst of what does not."""
 
     def by_key(combine: Callable[[list[Any]], Any], mappings: Sequence[Any]) -> dict[str, Any]:
         return {key: combine([m[key] for m in mappings if key in m]) for mapping in mappings for key in mapping}
@@ -379,19 +353,25 @@ def _of_known(combine: Callable[[list[Any]], Any], values: Iterable[object]) -> 
 
 
 class _Die:
-    """Reads one PCI device, from whichever of amdsmi and sysfs can answer.
+    """Reads one PCI device, from whichever of amdsmi and sysfs can answer."""
 
-    Args:
-        indices: amdsmi's, for its partitions. Only the first of them answers for the whole device.
-    """
-
-    def __init__(self, library: Library, indices: Sequence[int], card: Card | None) -> None:
+    def __init__(self, library: Library, place: str, gpus: Sequence[_Gpu], card: Card | None) -> None:
+        self.place = place
+        self.gpus = gpus  # its partitions, or none if it is hidden from the job
         self.card = card
         self._library = library
-        self._indices = indices
+        self._indices = [gpu.index for gpu in gpus if gpu.in_library]  # only the first answers for the whole device
         self._is_integrated = card is not None and card.is_integrated()
         self._optional_readings = OptionalReadings()
         self._throttle_times: dict[str, int] = {}
+
+    def is_a(self, name: str, device_ids: Sequence[int]) -> bool:
+        """Whether it is a certain product, by its PCI id if sysfs has that. An MI210 can bear its family's name."""
+        return self.card.device_id() in device_ids if self.card else name in (self.gpus[0].model or "")
+
+    def reads_zero(self) -> bool:
+        """Whether it answers, but only with zero, as the second die of an MI250 does."""
+        return {or_none(self.read_energy_count), or_none(self.read_watts)} - {None} == {0}
 
     def read_energy_count(self) -> float:
         """Read the counter in the firmware's units. Both sources show the same one, so either can take over."""
@@ -437,7 +417,8 @@ class _Die:
             return None
         return frozenset(pid for processes in lists for process in processes if (pid := _integer(process, "pid")))
 
-    def _read(self, from_library: Callable[[], _T], from_card: Callable[[Card], _T]) -> _T:
+    def _read(self, from_library: Callable[[], float], from_card: Callable[[Card], float]) -> float:
+        """Try both sources: the library first, unless that would mean waiting for it."""
         sources = [from_library] if self._indices else []
         if card := self.card:
             sources.insert(len(sources) if self._library.is_ready else 0, lambda: from_card(card))
@@ -499,7 +480,7 @@ class _Die:
         return (used_mib and used_mib << 20, total_mib << 20) if total_mib else (None, None)
 
     def _throttled(self, metrics: object) -> dict[str, bool]:
-        """MI300 and later count the time spent throttled, by reason. Older GPUs say only whether they are."""
+        """Say why it was throttled since the last call. GPUs before the MI300 say only whether they are."""
         before = self._throttle_times
         timers = {reason: [_integer(metrics, key) for key in keys] for reason, keys in _THROTTLE_TIMERS.items()}
         self._throttle_times = {reason: sum(filter(None, t)) for reason, t in timers.items() if set(t) != {None}}
@@ -514,7 +495,7 @@ def _field(answer: object, key: str, default: object = None) -> Any:
 
 
 def _number(value: object) -> float | None:
-    """amdsmi marks what is missing with "N/A" or, where it forgets to, leaves the driver's all-ones."""
+    """Return a reading, or None for amdsmi's "N/A" and for the driver's all-ones, which it sometimes lets through."""
     return value if isinstance(value, int | float) and 0 <= value < math.inf and value not in _ALL_ONES else None
 
 

@@ -45,15 +45,15 @@ class Card:
         self._path = path
 
     def device_id(self) -> int | None:
-        """Give the PCI device id, which tells the product."""
+        """Return the PCI device id, which tells the product."""
         return _integer(self._path / "device", base=16)
 
     def hip_uuid(self) -> str | None:
-        """Give the UUID that HIP makes of the card's serial number, if it has one."""
+        """Return the UUID that HIP makes of the card's serial number, if it has one."""
         return _hip_uuid(_integer(self._path / "unique_id", base=16))
 
     def model(self) -> str | None:
-        """Give the product's name."""
+        """Return the product's name."""
         return optional_text(self._path / "product_name") or None
 
     def is_integrated(self) -> bool:
@@ -61,11 +61,11 @@ class Card:
         return os.path.exists(self._hwmon() / "in1_input")  # noqa: PTH110 - Path.exists can raise
 
     def number(self, name: str) -> int | None:
-        """Read an attribute of the PCI device, or give None."""
+        """Read an attribute of the PCI device, or return None."""
         return _integer(self._path / name)
 
     def hwmon_number(self, name: str) -> int | None:
-        """Read an attribute of its hwmon folder, or give None."""
+        """Read an attribute of its hwmon folder, or return None."""
         return _integer(self._hwmon() / name)
 
     def read_energy_count(self) -> int:
@@ -122,11 +122,11 @@ class Sysfs:
         return os.path.exists(self._root / "module/nvidia")  # noqa: PTH110
 
     def driver_version(self) -> str | None:
-        """Give the version of amdgpu, if it has one apart from the kernel's."""
+        """Return the version of amdgpu, if it has one apart from the kernel's."""
         return optional_text(self._root / "module/amdgpu/version") or None
 
     def card_address(self, address: str) -> str:
-        """Give the address of a GPU's card. Partitions are told apart by a PCI function that does not exist."""
+        """Return the address of a GPU's card. Partitions are told apart by a PCI function that does not exist."""
         return address if children(self._driver / address) else f"{address.partition('.')[0]}.0"
 
     def compute_nodes(self) -> list[Node]:
@@ -215,34 +215,34 @@ class Library:
 
     def count(self) -> int:
         """Count the GPUs that amdsmi lists."""
-        with self._locked():
-            self._start()
+        with self._entered():
             return len(self._handles)
 
     def get(self, what: str, index: int, *constants: str) -> Any:
         """Call amdsmi_get_<what> for one GPU. A constant is named as in "AmdSmiClkType.GFX"."""
         arguments = [self._look_up(name) for name in constants]
-        with self._locked():
-            self._start()
+        with self._entered():
             return self._call(f"amdsmi_get_{what}", self._handles[index], *arguments)
 
     @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
+    def _entered(self) -> Iterator[None]:
+        """Hold the library's lock, with the library started."""
         with _library_lock.take() as taken:
             if not taken:
                 raise BusyError("amdsmi is held up by a call that has not returned")
+            if self._generation != _library_lock.shut_downs:
+                self._start()
             yield
 
     def _start(self) -> None:
         # We never shut down: most releases do not count their users, so that would free the job's handles too.
-        if self._generation != _library_lock.shut_downs:
-            self._call("amdsmi_init")
-            handles = self._call("amdsmi_get_processor_handles")
-            if not handles or not isinstance(handles, list | tuple):
-                raise UnsupportedError("amdsmi lists no GPU")
-            if self._handles and len(handles) != len(self._handles):
-                raise DeviceError("amdsmi no longer lists the same GPUs")
-            self._handles, self._generation = list(handles), _library_lock.shut_downs
+        self._call("amdsmi_init")
+        handles = self._call("amdsmi_get_processor_handles")
+        if not handles or not isinstance(handles, list | tuple):
+            raise UnsupportedError("amdsmi lists no GPU")
+        if self._handles and len(handles) != len(self._handles):
+            raise DeviceError("amdsmi no longer lists the same GPUs")
+        self._handles, self._generation = list(handles), _library_lock.shut_downs
 
     def _look_up(self, dotted_name: str) -> Any:
         found = self._module
@@ -277,9 +277,9 @@ def _amdsmi_path() -> Path | None:
 
 
 def _would_load_second_copy() -> bool:
-    """ROCm 6.3 and older prefer the package's own copy of the library to the one that other ROCm libraries link.
+    """Whether importing amdsmi would load its own copy of the library, beside the one that ROCm's others link.
 
-    PyTorch steers its own import of amdsmi around that clash, which it cannot do if we have imported it first.
+    That is so up to ROCm 6.3. PyTorch steers its own import around the clash, but cannot if we have imported it first.
     """
     origin = None if "amdsmi" in sys.modules else _amdsmi_path()
     if origin is None or not origin.with_name("libamd_smi.so").exists():
@@ -308,7 +308,7 @@ class _LibraryLock:
 
     @contextlib.contextmanager
     def take(self) -> Iterator[bool]:
-        """Hold the lock, or give False if it does not come free. Once a call is known to hang, nobody waits at all."""
+        """Hold the lock, or yield False if it does not come free. Once a call is known to hang, nobody waits."""
         lock = self._lock
         if not lock.acquire(timeout=min(max(self._taken_at + _HUNG_S - time.monotonic(), 0), _HUNG_S)):
             yield False
@@ -346,7 +346,7 @@ class _LockedFunction:
 
 
 def _lock_every_call(module: Any) -> None:
-    """Every function of amdsmi goes through its ctypes layer, however the job has imported it."""
+    """Put the lock round amdsmi's ctypes layer, which every call goes through, however the job has imported it."""
     layer = getattr(module, "amdsmi_wrapper", None)
     for name, function in list(getattr(layer, "__dict__", {}).items()):
         is_function = (

@@ -15,12 +15,12 @@ _MEMORY_BYTES = 40 * 2**30
 
 
 def simulated_uuid(index: int) -> str:
-    """Give the UUID of the simulated GPU with an index."""
+    """Return the UUID of the simulated GPU with an index."""
     return f"GPU-00000000-0000-4000-8000-{index:012}"
 
 
 def swell(index: int) -> Callable[[float], float]:
-    """Give the energy curve of a load that swings between 250 and 350 W.
+    """Return the energy curve of a load that swings between 250 and 350 W.
 
     It depends on the time alone, so that processes agree.
     """

@@ -41,12 +41,12 @@ def read_count(path: Path) -> int:
 
 
 def optional_text(path: Path) -> str | None:
-    """Read an attribute, or give None if that fails."""
+    """Read an attribute, or return None if that fails."""
     return or_none(read_text, path)
 
 
 def optional_count(path: Path) -> int | None:
-    """Read an attribute that is never negative, or give None if that fails."""
+    """Read an attribute that is never negative, or return None if that fails."""
     return or_none(read_count, path)
 
 

@@ -247,7 +247,7 @@ class _Shared(Generic[_T]):
         self._outcome: _T | DeviceError
 
     def get(self) -> _T:
-        """Give the reading, which is taken anew if it is stale."""
+        """Return the reading, which is taken anew if it is stale."""
         with self._lock:
             if self._now() >= self._stale_at:
                 try:

@@ -75,7 +75,7 @@ class TensorCores:
         self._call: threading.Thread | None = None
 
     def read_percent(self, deadline: float) -> list[float]:
-        """Give each core's utilization, or none if the SDK is absent, fails or hangs."""
+        """Return each core's utilization, or none if the SDK is absent, fails or hangs."""
         sdk = sys.modules.get("libtpu.sdk")
         if sdk is None or (self._call and self._call.is_alive()):
             return []
@@ -94,7 +94,7 @@ class TensorCores:
 
 
 def _ask(port: int, method: str, request: Any, reply_type: Any, deadline: float) -> Any:
-    """The reply is empty until the runtime has started."""
+    """Call a method of the metrics service. The reply is empty until the runtime has started."""
     try:
         return reply_type.FromString(_call(port, _SERVICE + method, request.SerializeToString(), deadline) or b"")
     except Exception as error:
@@ -189,7 +189,7 @@ def _frame(kind: int, flags: int, stream: int, payload: bytes) -> bytes:
 
 
 def _literal(text: str) -> bytes:
-    """An HPACK string, of fewer than 127 characters."""
+    """Encode an HPACK string, of fewer than 127 characters."""
     return bytes([len(text)]) + text.encode()
 
 

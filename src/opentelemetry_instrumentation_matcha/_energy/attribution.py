@@ -249,9 +249,8 @@ class _Fitter:
         window = window if window.delay_s else SensorWindow(problem.spacing_s / 4, 0.0)
         problem = _renamed(problem, problem.naming._replace(cuts_steps=True), spans)._replace(expected_window=window)
         last = self._step_model
-        return (
-            _resume(last._replace(window=window), problem) if last else Fit.flat(problem, window, Noise())
-        ).improved(6)
+        start = _resume(last._replace(window=window), problem) if last else Fit.flat(problem, window, Noise())
+        return start.improved(6)
 
 
 class _Candidates:

@@ -92,8 +92,7 @@ class Curve:
 
     def peak_w(self, start: float, end: float) -> float:
         """Return the highest power in a period."""
-        watts = self._watts_within(start, end)
-        return max(watts) if watts else 0.0
+        return max(self._watts_within(start, end), default=0.0)
 
     def range_w(self, start: float, end: float) -> float:
         """Return the highest power in a period less the lowest."""
@@ -164,11 +163,10 @@ class Periods:
 class ReadingCurve(Curve):
     """The curve through a sensor's power readings. It is 0 W in their `gaps`."""
 
-    def __init__(self, time: float, watts: float) -> None:
-        super().__init__(time - _LEAD_IN_S)
-        self.extend(time, watts)
+    def __init__(self) -> None:
+        super().__init__(-math.inf)
         self.gaps = Periods()
-        self._last_time, self._last_w = time, watts
+        self._last_time, self._last_w = -math.inf, 0.0
         self._spacing_s = math.inf
 
     def add(self, time: float, watts: float) -> None:
@@ -176,7 +174,9 @@ class ReadingCurve(Curve):
         apart_s = time - self._last_time
         if apart_s <= 0:
             return
-        if apart_s > GAP_S:
+        if apart_s == math.inf:  # the first
+            self._times[0] = time - _LEAD_IN_S
+        elif apart_s > GAP_S:
             if (resumed := time - _LEAD_IN_S) > self.end:
                 self.gaps.add(self.end, resumed)
                 self.extend(resumed, 0.0)

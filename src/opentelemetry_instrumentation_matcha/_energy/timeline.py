@@ -77,7 +77,7 @@ class Timeline:
         self._counter_age_s = counter_age_s
         self._calibration = Calibration()
         self._uncertainty = Uncertainty(counter_age_s)
-        self._readings: ReadingCurve | None = None
+        self._readings = ReadingCurve()
         self._settled = Curve(-math.inf)
         self._unknown = Periods()  # gaps in the readings
         self._filled = Periods()  # gaps whose total the counter gave
@@ -94,7 +94,7 @@ class Timeline:
 
     @property
     def read_until(self) -> float:
-        return self._readings.end if self._readings else -math.inf
+        return self._readings.end
 
     @property
     def fault(self) -> Fault | None:
@@ -115,10 +115,8 @@ class Timeline:
         """Add a power reading. With `since`, the watts are the exact mean from then until `time`."""
         if since is not None:
             self.add_power(since + _INSTANT_S, watts)
-        if self._readings:
-            self._readings.add(time, watts)
-        else:
-            self._readings = ReadingCurve(time, watts)
+        self._readings.add(time, watts)
+        if self.began == math.inf:
             self.began = self._readings.start
             self._settled = Curve(self.began)
 
@@ -147,13 +145,14 @@ class Timeline:
         fitted_s, variance, bias_j = self._uncertainty.of_settled(start, end, joules)
         peak_w = settled.peak_w(start, end)
         # A fit smooths spikes away, so look at the readings too, clear of those that saw the neighbouring spans.
-        if fitted_s and self._readings and end - start > 3 * (margin_s := self._uncertainty.resolution_s):
+        if fitted_s and end - start > 3 * (margin_s := self._uncertainty.resolution_s):
             peak_w = max(peak_w, self._calibration.gain * self._readings.peak_w(start + 2 * margin_s, end - margin_s))
         return Energy(joules, peak_w, known_s, self._polled.overlap_s(start, end), fitted_s, variance, bias_j)
 
     def estimate(self, start: float, end: float) -> Energy:
         """Return a period's energy at once: unsettled readings count, and the latest are taken to go on a little."""
-        if not (readings := self._readings) or end - readings.end > GAP_S:
+        readings = self._readings
+        if end - readings.end > GAP_S:
             return self.energy(start, end)
         split = min(max(start, self.settled_until), end)
         read = min(max(split, readings.end), end)
@@ -171,29 +170,23 @@ class Timeline:
 
     def error_j(self, energy: Energy, start: float, end: float) -> float:
         """Return the half-width of the 95% interval of a whole period's energy."""
-        return self._uncertainty.half_width_j(energy, self._readings, start, end) if self._readings else 0.0
+        return self._uncertainty.half_width_j(energy, self._readings, start, end)
 
     def joules_so_far(self, start: float, end: float) -> float:
         """Return the energy of as much of a period as the readings cover, settled or not."""
-        if not self._readings:
-            return 0.0
         split = min(max(start, self.settled_until), end)
         return self._settled.joules(start, split) + self._calibration.gain * self._readings.joules(split, end)
 
     def mean_power_w(self, start: float, end: float) -> float | None:
         """Return the mean power over as much of a period as the readings cover, settled or not."""
-        if not (readings := self._readings):
-            return None
-        start, end = max(start, readings.start), min(end, readings.end)
+        start, end = max(start, self._readings.start), min(end, self._readings.end)
         return self.joules_so_far(start, end) / (end - start) if end > start else None
 
     def recent_power_w(self, over_s: float) -> float | None:
         """Return the mean of the latest `over_s` seconds of unbroken readings."""
-        if not (readings := self._readings):
-            return None
-        end = readings.end
+        readings, end = self._readings, self._readings.end
         start = max(end - over_s, readings.start, *(b for _, b in readings.gaps.touching(end - over_s, end)))
-        return self._calibration.gain * readings.joules(start, end) / (end - start)
+        return self._calibration.gain * readings.joules(start, end) / (end - start) if end > start else None
 
     # Settling
 
@@ -204,10 +197,8 @@ class Timeline:
             now: The present time.
             fit_wait_s: With no counter to wait for, how long to wait so that a fit sees what came after.
         """
-        if not (readings := self._readings):
-            return []
-        self._check_reads(readings)
-        overdue, checkpoints = now - COUNTER_WAIT_S, self._checkpoints
+        self._check_reads()
+        readings, checkpoints, overdue = self._readings, self._checkpoints, now - COUNTER_WAIT_S
         due = [checkpoints.popleft() for _ in range(len(checkpoints) - 1)]
         reached = max(self.settled_until, due[-1].read.time) if due else self.settled_until
         if checkpoints and checkpoints[0].is_trusted and reached < overdue:
@@ -219,18 +210,16 @@ class Timeline:
                 return []
         # The counter may yet fill a gap, so do not stop inside one.
         until = min((start for start, _ in readings.gaps.touching(until, until)), default=until)
-        return self._stretches(readings, due, until)
+        return self._stretches(due, until)
 
     def take_all(self, alive_at: float = -math.inf) -> list[Stretch]:
         """Hand out everything, with no wait for more evidence. The last reading is taken to hold until `alive_at`."""
-        if not (readings := self._readings):
-            return []
-        readings.continue_last(alive_at)
-        self._check_reads(readings)
+        self._readings.continue_last(alive_at)
+        self._check_reads()
         if self._calibration.looks_broken and not self.fault:
             self.distrust_counter(Fault.LOSING)
         due, self._checkpoints = list(self._checkpoints), deque()
-        return self._stretches(readings, due, readings.end)
+        return self._stretches(due, self._readings.end)
 
     def settle(self, stretch: Stretch, profile: Profile) -> None:
         """Append the next stretch to the settled curve, steering the total towards the counter's."""
@@ -248,15 +237,14 @@ class Timeline:
 
     def forget(self, before: float) -> None:
         """Drop what is settled and older than a time."""
-        if self._readings:
-            before = min(before, self.settled_until)
-            self._readings.forget(before)
-            self._settled.forget(before)
-            self._uncertainty.forget(before)
+        before = min(before, self.settled_until)
+        self._readings.forget(before)
+        self._settled.forget(before)
+        self._uncertainty.forget(before)
 
-    def _check_reads(self, readings: ReadingCurve) -> None:
+    def _check_reads(self) -> None:
         """Turn each counter read that the power readings have reached into a checkpoint."""
-        age_s = self._counter_age_s
+        readings, age_s = self._readings, self._counter_age_s
         while self._new_reads and self._new_reads[0][0] <= readings.end:
             time, joules = self._new_reads.popleft()
             previous = self._last_read_at
@@ -275,9 +263,9 @@ class Timeline:
     def _distrust_checkpoints(self) -> None:
         self._checkpoints = deque(_Checkpoint(read, is_trusted=False) for read, _ in self._checkpoints)
 
-    def _stretches(self, readings: ReadingCurve, checkpoints: list[_Checkpoint], until: float) -> list[Stretch]:
+    def _stretches(self, checkpoints: list[_Checkpoint], until: float) -> list[Stretch]:
         """Cut what is unsettled at each checkpoint, and then at `until`."""
-        stretches, start = [], self.settled_until
+        readings, stretches, start = self._readings, [], self.settled_until
         for checkpoint in (*checkpoints, None):
             end = checkpoint.read.time if checkpoint else until
             if end > start:
@@ -292,7 +280,7 @@ class Timeline:
 
     def _steer(self, stretch: Stretch, profile_j: float) -> tuple[float, float]:
         """Return the factor for a stretch's power, and the watts for its gaps, that bring it to the counter."""
-        if not (stretch.checkpoint and self._readings):
+        if not stretch.checkpoint:
             return 1.0, 0.0
         read, is_trusted = stretch.checkpoint
         expected_j = self._calibration.gain * profile_j

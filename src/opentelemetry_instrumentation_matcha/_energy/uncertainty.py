@@ -219,7 +219,7 @@ class _StretchError:
         return named_s, mean_w**2 * variance + self._noise * unseen_s * other_s, mean_w * math.sqrt(bias)
 
     def _mix(self, named: list[float], named_s: float) -> _Mix:
-        """Most spans have only their own name, so those mixes are kept."""
+        """Describe a mix of names. Most spans have only their own name, so those mixes are kept."""
         if named_s not in named:
             return self._mix_of([seconds / named_s for seconds in named])
         if (column := named.index(named_s)) not in self._pure_mixes:

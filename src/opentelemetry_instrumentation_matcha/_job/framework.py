@@ -58,17 +58,17 @@ class TorchView:
         return bool(self._parameter_devices)
 
     def rank_ordinals(self) -> frozenset[int]:
-        """Give a rank's devices. Its parameters say more than its current device, which is 0 until someone sets it."""
+        """List a rank's devices. Its parameters say more than its current device, which is 0 until someone sets it."""
         if self._parameter_devices or self._current_device is None:
             return self._parameter_devices
         return frozenset({self._current_device})
 
     def context_ordinals(self) -> frozenset[int]:
-        """Give the devices on which the process has a CUDA context. Calls the driver."""
+        """Return the devices on which the process has a CUDA context. Calls the driver."""
         return _known_context_ordinals()
 
     def working_ordinals(self) -> frozenset[int]:
-        """Give the devices that the process has a context on and trains on. Calls the driver.
+        """Return the devices that the process has a context on and trains on. Calls the driver.
 
         Using a stray context would interrupt the process that does work there.
         """
@@ -76,7 +76,7 @@ class TorchView:
         return contexts & (self._parameter_devices if self.rank is None else self.rank_ordinals()) or contexts
 
     def device_uuids(self) -> list[str]:
-        """Give the UUID of each CUDA ordinal, without its prefix, or none if torch cannot say. Calls the driver."""
+        """Return the UUID of each CUDA ordinal, without its prefix, or none if torch cannot say. Calls the driver."""
         if self._uuids is None and (cuda := initialized_cuda()):
             self._uuids = []
             with contextlib.suppress(Exception):
@@ -143,7 +143,7 @@ def _context_ordinals() -> frozenset[int]:
 
 
 def initialized_cuda() -> Any:
-    """Give `torch.cuda`, once the job has started CUDA or ROCm. In a child forked after that, it has not."""
+    """Return `torch.cuda`, once the job has started CUDA or ROCm. In a child forked after that, it has not."""
     cuda = sys.modules.get("torch.cuda")
     is_initialized = getattr(cuda, "is_initialized", None)
     return cuda if is_initialized and is_initialized() else None

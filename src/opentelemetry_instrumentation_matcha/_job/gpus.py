@@ -127,7 +127,7 @@ class GpuChooser:
         return Choice(job, own, host, self._reported.copy(), unanswered, provisional)
 
     def named(self, names: Iterable[int | str]) -> list[Identity]:
-        """Give the GPUs with these indices or UUIDs, as of the latest choice, and warn of names that match none."""
+        """Return the GPUs with these indices or UUIDs, as of the latest choice, and warn of names that match none."""
         accelerators = self._inventory.accelerators
         matches = {name: find_device(name, _distinct(accelerators)) for name in names}
         missing = ", ".join(str(name) for name, gpu in matches.items() if gpu is None)
@@ -163,7 +163,7 @@ class GpuChooser:
         return found
 
     def _visible(self, listing: Listing) -> list[Identity | None]:
-        """Once PyTorch has asked CUDA which devices it has, there is no need to infer that from the environment."""
+        """List a vendor's visible devices: those that PyTorch has from CUDA, or else as the environment implies."""
         if not listing.is_open:
             return [None]
         gpus = _distinct(listing.devices)
@@ -175,7 +175,7 @@ class GpuChooser:
         return listing.backend.visible(listing.devices, self._visibility)
 
     def _own(self, job: list[Identity], pids: Mapping[Identity, frozenset[int]]) -> list[Identity]:
-        """A rank has its own devices. Any other process has those that it was ever seen on, and until then all."""
+        """List a rank's own devices. Any other process has those that it was ever seen on, and until then all."""
         by_ordinal = self._inventory.by_ordinal
         if self.rank is not None and by_ordinal:
             local_rank = self._placement.local_rank if self._placement else self.rank

@@ -9,6 +9,7 @@ import hashlib
 import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import NamedTuple
 
@@ -28,29 +29,17 @@ class Placement(NamedTuple):
     has_own_gpus: bool = False  # no other process of the job is given the GPUs that it sees
 
 
+@dataclass(frozen=True)
 class _Launcher:
-    """How one launcher shows itself.
+    """How one launcher shows itself: by its programs, and by the variables that it sets."""
 
-    Args:
-        programs: The Python programs and modules that start its ranks.
-        ranks: Its variables for the rank, the number of ranks, the rank on this host and the number on this host.
-        job_ids: Variables whose value is the same throughout one of its jobs.
-        restarts: Variables that count how often it has restarted the job.
-    """
-
-    def __init__(
-        self,
-        *,
-        programs: Sequence[str] = (),
-        ranks: tuple[str, str, str, str] | None = None,
-        job_ids: Sequence[str] = (),
-        restarts: Sequence[str] = (),
-    ) -> None:
-        self.programs, self.job_ids, self.restarts = programs, job_ids, restarts
-        self._ranks = ranks
+    programs: Sequence[str] = ()  # the Python programs and modules that start its ranks
+    ranks: tuple[str, str, str, str] | None = None  # the rank and their number, in the job and then on this host
+    job_ids: Sequence[str] = ()  # each is the same throughout one of its jobs
+    restarts: Sequence[str] = ()  # each counts how often it has restarted the job
 
     def placement(self, environ: Mapping[str, str]) -> Placement | None:
-        """Give the place of a process, if this launcher started it as one of several."""
+        """Return the place of a process, if this launcher started it as one of several."""
         rank, size, local_rank, local_size = self._read_ranks(environ)
         if rank is None or local_rank is None or (size or 1) == 1:
             return None
@@ -62,7 +51,7 @@ class _Launcher:
         return (size or 1) > (local_size or math.inf)
 
     def _read_ranks(self, environ: Mapping[str, str]) -> list[int | None]:
-        return [_number(environ, name) for name in self._ranks] if self._ranks else [None] * 4
+        return [_number(environ, name) for name in self.ranks] if self.ranks else [None] * 4
 
 
 class _Torchrun(_Launcher):
@@ -117,7 +106,7 @@ _LAUNCHERS: tuple[_Launcher, ...] = (
 
 
 def placement(environ: Mapping[str, str]) -> Placement | None:
-    """Give this process's place according to its innermost launcher, or None if it is not one of several ranks."""
+    """Return this process's place according to its innermost launcher, or None if it is not one of several ranks."""
     return _first_placement(_LAUNCHERS, environ)
 
 
@@ -129,12 +118,12 @@ def attempt(environ: Mapping[str, str]) -> int | None:
 
 
 def scheduler_job(environ: Mapping[str, str]) -> str:
-    """Give the id of the Slurm job, which is empty outside one."""
+    """Return the id of the Slurm job, which is empty outside one."""
     return environ.get("SLURM_JOB_ID") or environ.get("SLURM_JOBID") or ""
 
 
 def derive_run_id(environ: Mapping[str, str], argv: Sequence[str]) -> str | None:
-    """Give an id that every process of a job arrives at on its own, or None if nothing ties them together."""
+    """Return an id that every process of a job arrives at on its own, or None if nothing ties them together."""
     rendezvous = _launcher_rendezvous(environ, argv) if is_launcher(argv) else _worker_rendezvous(environ)
     if job := scheduler_job(environ):
         # The nodes of one torchrun job may each have been started as a step of their own.
@@ -171,7 +160,7 @@ def is_launcher(argv: Sequence[str]) -> bool:
 
 
 def launcher_within(command: Sequence[str]) -> list[str]:
-    """Give the command line of the launcher that a command runs, as its interpreter will see it, or an empty one."""
+    """Return the command line of the launcher that a command runs, as its interpreter will see it, or an empty one."""
     for position, word in enumerate(command):
         if is_launcher(["python", word]):
             return ["python", *command[position:]]
@@ -204,11 +193,11 @@ def _slurm_step(environ: Mapping[str, str]) -> int | None:
 
 
 def _launcher_rendezvous(environ: Mapping[str, str], argv: Sequence[str]) -> str | None:
-    """What the launchers of a multi-node job have in common."""
+    """Return what the launchers of a multi-node job have in common."""
     arguments = _program(argv).arguments
 
     def option(*names: str) -> str:
-        """torchrun takes each option with dashes or underscores, and from a PET_ variable."""
+        """Read an option, which torchrun takes with dashes or underscores, and from a PET_ variable."""
         for position, argument in enumerate(arguments):
             flag, equals, value = argument.partition("=")
             if flag.startswith("--") and flag[2:].replace("-", "_") in names:
@@ -225,7 +214,7 @@ def _launcher_rendezvous(environ: Mapping[str, str], argv: Sequence[str]) -> str
 
 
 def _worker_rendezvous(environ: Mapping[str, str]) -> str | None:
-    """What the ranks of a multi-node job have in common."""
+    """Return what the ranks of a multi-node job have in common."""
     if not _TORCHRUN.placement(environ) or _number(environ, "GROUP_WORLD_SIZE") == 1 or "MASTER_ADDR" not in environ:
         return None
     job = environ.get("TORCHELASTIC_RUN_ID", "none")

@@ -42,7 +42,7 @@ class Notices:
         return False
 
     def take(self) -> list[str]:
-        """Remove the waiting notices, and give their texts."""
+        """Remove the waiting notices, and return their texts."""
         texts = []
         with contextlib.suppress(OSError):
             while listener := self._own_socket():
@@ -55,7 +55,7 @@ class Notices:
             listener.close()
 
     def _own_socket(self) -> socket.socket | None:
-        """A job that closes descriptors may since have given this one's number to a file of its own."""
+        """Return the socket, unless the job has closed its descriptor and perhaps reused the number."""
         if self._socket:
             with contextlib.suppress(OSError):
                 if self._socket.getsockname() == self._address.encode():

@@ -144,10 +144,6 @@ class JobProcess:
             pid = int(stat[_PARENT])
         return pid == self.root_pid
 
-    wrapping = for_wrapper  # MOVED
-    bequeath = add_to_environment  # MOVED
-    retract = remove_from_environment  # MOVED
-
 
 def random_id() -> str:
     """Make an id of twelve hexadecimal digits, without touching the state of the job's `random`."""
@@ -155,12 +151,12 @@ def random_id() -> str:
 
 
 def _fingerprint(pid: int, environ: Mapping[str, str]) -> list[object]:
-    """What tells a process from those with the same id on another host, in another job or at a later time."""
+    """Return what tells a process from those with the same id on another host, in another job or at a later time."""
     return [pid, _start_time(pid), socket.gethostname(), launchers.scheduler_job(environ)]
 
 
 def _start_time(pid: int) -> str | None:
-    """When a process started. It is empty where there is no /proc, and None if the process has ended."""
+    """Return when a process started. It is empty where there is no /proc, and None if the process has ended."""
     if Path("/proc/self/stat").exists():
         stat = _stat(pid)
         return stat[_START_TIME] if stat and stat[_STATE] != "Z" else None
@@ -176,7 +172,7 @@ _STATE, _PARENT, _START_TIME = 0, 1, 19  # positions in what `_stat` gives; see 
 
 
 def _stat(pid: int) -> list[str] | None:
-    """The fields of /proc/PID/stat that follow the command's name, which may hold anything."""
+    """Read the fields of /proc/PID/stat that follow the command's name, which may hold anything."""
     try:
         return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
     except OSError:

@@ -41,13 +41,13 @@ class Clock(Protocol):
     """The same in processes that share this clock, and so can share a GPU."""
 
     def now(self) -> float:
-        """Give the monotonic time in seconds."""
+        """Return the monotonic time in seconds."""
 
     def time_ns(self) -> int:
-        """Give the Unix time."""
+        """Return the Unix time."""
 
     def cpu_s(self) -> float:
-        """Give the CPU time of the calling thread."""
+        """Return the CPU time of the calling thread."""
 
     def sleep(self, seconds: float, /) -> None:
         """Let time pass, during which the tasks run."""
@@ -78,11 +78,11 @@ class WallTime:
         self._check_due = -math.inf
 
     def monotonic(self, time_ns: int | None) -> float:
-        """Give a span's time on the meter's clock. If converted at once, it is safe from the wall clock being set."""
+        """Return a span's time on the meter's clock. If converted at once, it is safe from the wall clock being set."""
         return self._now() - ((self._time_ns() - time_ns) / 1e9 if time_ns else 0.0)
 
     def unix_ns(self, time: float) -> int:
-        """Give a Unix time, from one anchor while the clocks agree, so that neighbouring steps meet exactly."""
+        """Return a Unix time, from one anchor while the clocks agree, so that neighbouring steps meet exactly."""
         if self._now() >= self._check_due:
             self._check_anchor()
         anchor, anchor_ns = self._anchor

@@ -39,7 +39,7 @@ class DeviceClock:
         self._last_time = -math.inf
 
     def record(self, stream: Any) -> Any:
-        """Record an event on a stream, and give it."""
+        """Record an event on a stream, and return it."""
         try:
             event = self._spare.pop()
         except IndexError:
@@ -56,7 +56,7 @@ class DeviceClock:
         return is_done
 
     def read(self, event: Any, recorded_at: float, now: float) -> tuple[float, float]:
-        """Give the host's time of a finished event, and how far the offset had to move to agree with it."""
+        """Return the host's time of a finished event, and how far the offset had to move to agree with it."""
         expected = after = max(recorded_at, self.behind_at)
         if self._last_event is not None:
             seconds = self._last_event.elapsed_time(event) / 1e3
@@ -74,7 +74,7 @@ class DeviceClock:
 
 @functools.cache
 def _spare_events(event_class: type, ordinal: int) -> list[Any]:
-    """Give a device's pool of events, which outlives a run."""
+    """Return a device's pool of events, which outlives a run."""
     return []
 
 
@@ -90,7 +90,7 @@ class CudaDriver:
 
     @classmethod
     def of_torch(cls) -> CudaDriver | None:
-        """Give PyTorch's driver, or None for a build with none, which has no capture to spoil or lock to wait for."""
+        """Return PyTorch's driver, or None for a build with none, which has no capture to spoil or lock to wait for."""
         torch = sys.modules["torch"]
         if torch.version.hip:  # looking a name up in torch's module also searches the libraries that it links
             return cls(ctypes.CDLL(torch._C.__file__), "hip")

@@ -53,7 +53,7 @@ class Selection:
     scopes: Mapping[Scope, tuple[Sensor, ...]] = field(default_factory=dict)
 
     def of(self, scope: Scope | None) -> tuple[Sensor, ...]:
-        """Give the sensors of a scope, or with None, the process's own."""
+        """Return the sensors of a scope, or with None, the process's own."""
         return self.own if scope is None else self.scopes.get(scope, ())
 
     @property
@@ -119,10 +119,6 @@ class JobDevices:
     def backend(self) -> str | None:
         """The back end of the process's first accelerator."""
         return next((sensor.identity.backend for sensor in (self.selection or Selection()).accelerators), None)
-
-    @property
-    def surveyed_at(self) -> float:  # MOVED
-        return self.selected_at
 
     def start(self) -> None:
         """Begin to look for devices, in the background."""
@@ -234,7 +230,7 @@ class Discovery:
         return self._slots is not None
 
     def sensors(self) -> list[Sensor | None] | None:
-        """Give the usable devices in the driver's order, or None while it is worth waiting for more."""
+        """Return the usable devices in the driver's order, or None while it is worth waiting for more."""
         found: list[Sensor | None] = [None] if self._slots is None else list(self._slots.copy().values())
         return None if not all(found) and self._clock.now() < self._deadline else found
 

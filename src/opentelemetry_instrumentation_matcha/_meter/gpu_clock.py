@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from .._energy.curve import HISTORY_S
 from .._job.framework import (
     TorchView,
     has_other_framework,
@@ -35,7 +36,6 @@ _CLOSE_POLL_INTERVAL_S, _CLOSE_POLL_S, _CLOSE_POLL_SHARE = 5.0, 0.002, 0.02
 _HANDOVER_S = 1e-4  # for a woken thread to run
 _IDLE_LAG_S = 1e-3  # an event that is done this soon met an idle stream
 _HUNG_S = 60.0  # a GPU that takes longer to reach a boundary has probably hung
-_HISTORY_S = 30.0  # as long as the meter keeps readings
 _MOST_PENDING = 1024  # bounds the number of events, which are never freed
 _MOST_PLACED = 100_000  # bounds memory under a flood of spans
 
@@ -66,15 +66,15 @@ class Boundaries:
         return False
 
     def mark_step(self) -> float:
-        """Mark a boundary between steps, and give the host's time of it."""
+        """Mark a boundary between steps, and return the host's time of it."""
         return self.mark(is_step=True) or self._now()
 
     def mark_phase(self) -> float:
-        """Mark a boundary inside a step, and give the host's time of it."""
+        """Mark a boundary inside a step, and return the host's time of it."""
         return self.mark(is_step=False) or self._now()
 
     def mark(self, *, is_step: bool) -> float | None:
-        """Mark a boundary and give its host time, or None if the GPU is not being followed and any time will do."""
+        """Mark a boundary and return its host time, or None if the GPU is not being followed and any time will do."""
         return None
 
     def catch_up(self, wait_s: float = 0.0) -> bool:
@@ -82,12 +82,12 @@ class Boundaries:
         return True
 
     def update(self, give_up_until: float = -math.inf) -> float:
-        """Give the host time up to which `lag` is final. Boundaries up to `give_up_until` are made so."""
+        """Return the host time up to which `lag` is final. Boundaries up to `give_up_until` are made so."""
         self.gpu_may_lag = self.gpu_may_lag or may_queue_work()
         return math.inf
 
     def lag(self, time: float) -> Lag:
-        """Give the lag at the latest boundary that was marked by a host time."""
+        """Return the lag at the latest boundary that was marked by a host time."""
         return self.unmarked_lag
 
     @property
@@ -289,7 +289,7 @@ class GpuClockBoundaries(_TrainingThreadBoundaries):
             self._is_relaxed = True
 
     def _read_events(self) -> _Mark | None:
-        """Read the marks that the GPU has reached, and give the first that it has not."""
+        """Read the marks that the GPU has reached, and return the first that it has not."""
         pending = self._pending
         if self._driver and (events := next((mark.events for mark in pending.copy() if mark.events), None)):
             self._driver.wait_until_free(events[0][1])
@@ -302,7 +302,7 @@ class GpuClockBoundaries(_TrainingThreadBoundaries):
         return None
 
     def _time_of(self, mark: _Mark) -> _Placed:
-        """With several devices, a boundary is reached when the last of them reaches it."""
+        """Time a boundary that the GPU has reached. With several devices, the last to reach it counts."""
         host_time, events = mark.host_time, mark.events
         if not events:
             return _Placed(host_time, host_time, None)
@@ -340,7 +340,7 @@ class GpuClockBoundaries(_TrainingThreadBoundaries):
                 break
             self._place(mark.host_time, behind_at, None)
         self._known_until = max(until, give_up_until)
-        old = bisect_right(self._placed, now - _HISTORY_S, key=itemgetter(1)) - 1
+        old = bisect_right(self._placed, now - HISTORY_S, key=itemgetter(1)) - 1
         del self._placed[: max(old, len(self._placed) - _MOST_PLACED, 0)]
         return self._known_until
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from operator import attrgetter
 
 from .clock import Task, Work
 
@@ -33,7 +34,7 @@ class ManualClock:
 
     def sleep(self, seconds: float, /) -> None:
         until = self._now + seconds
-        while (task := min(self._tasks, key=_due, default=None)) and task.due <= until:
+        while (task := min(self._tasks, key=attrgetter("due"), default=None)) and task.due <= until:
             self._now = max(self._now, task.due)
             if not task.run():
                 self._tasks.remove(task)
@@ -73,7 +74,3 @@ class _ManualTask:
             self._running = False
         self.due = self._clock.now() + max(delay or 0.0, 1e-6)
         return delay is not None
-
-
-def _due(task: _ManualTask) -> float:
-    return task.due

@@ -167,7 +167,7 @@ class Sampler:
             self.counter_readings.append(reading)
 
     def _stand_in_for_power(self, last: tuple[float, float], latest: tuple[float, float]) -> None:
-        """With no power reading since the last read, the counter's rise is the only shape there is."""
+        """Queue the counter's rise as power, if no power reading has come since the last read."""
         seconds = latest[0] - last[0]
         watts = (latest[1] - last[1]) / seconds
         rising = 0 < watts < MOST_WATTS
@@ -381,7 +381,7 @@ class FastCounterReader(PowerReader):
         if self._can_poll and self._is_check_due(now):
             self._check(now, joules)
         since, earlier_j = self._last = self._last or (now, joules)
-        if now <= since or (joules == earlier_j and not getattr(self._device, "can_draw_nothing", False)):
+        if now <= since or (joules == earlier_j and not self._device.can_draw_nothing):
             return []
         self._last = (now, joules)
         watts = (joules - earlier_j) / (now - since)
