@@ -306,7 +306,7 @@ def test_it_runs_without_the_calls_that_only_linux_has(jobs, platform):
         import opentelemetry_instrumentation_matcha as matcha
 
         for module in pkgutil.walk_packages(matcha.__path__, matcha.__name__ + "."):
-            if not any(word in module.name for word in ("frameworks.", "callbacks.", ".passage")):
+            if not any(word in module.name for word in ("frameworks.", "callbacks.", "_wrapper.output")):
                 importlib.import_module(module.name)
         for backend in ("auto", "simulated"):
             with matcha.session(backend=backend, output="run.jsonl") as session, session.step(1):
