@@ -98,6 +98,12 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_files_that_a_page_names_exist(page):
+    paths = re.findall(r"(?<![\w/])(?:benchmarks|collector-config|examples|tests)/[\w./-]*\w", page.read_text())
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_no_block_is_overlooked_and_those_not_run_still_parse(page):
     blocks = blocks_of(page)
     assert page.read_text().count("```") == 2 * len(blocks)
