@@ -1,4 +1,4 @@
-"""The time and memory that it takes to read and summarise a run of a million steps. Needs 1.3 GB of disk.
+"""The time and memory that it takes to read and summarise a run of a million steps. Needs 1.8 GB of disk.
 
 The yardstick is a bare `json.loads` of each line of the same file. Reading should take at most 3 times as long.
 """
@@ -13,8 +13,19 @@ import tempfile
 from pathlib import Path
 
 from harness import header, row
+from opentelemetry_instrumentation_matcha._records.model import SessionEndRecord, SessionStartRecord, StepRecord
 from support.runfiles import Recording, as_text
 
+
+def as_pandas_text(records):
+    """Every record has every field, as null where it is absent, and whole numbers are floats."""
+    floats = ({name: float(value) if type(value) is int else value for name, value in one.items()} for one in records)
+    return as_text(NULLS | record for record in floats)
+
+
+NULLS = dict.fromkeys(
+    name for kind in (SessionStartRecord, StepRecord, SessionEndRecord) for name in kind.__struct_fields__
+)
 STEP_S = 0.1
 STEPS_PER_ENERGY_RECORD = 10
 SPIKE_J = 987.0  # on each GPU, in one step
@@ -23,6 +34,7 @@ CASES = {
     "1 GPU": {"gpus": 1},
     "1 GPU, gzipped": {"gpus": 1, "opener": lambda path, mode: gzip.open(path, mode, compresslevel=1)},  # noqa: SIM115
     "1 GPU, usematcha's format": {"gpus": 1, "usematcha": True},
+    "1 GPU, written back by pandas": {"gpus": 1, "encode": as_pandas_text},
     "8 GPUs in each record": {"gpus": 8},
 }
 # Prints what it found, and what that cost.
@@ -42,7 +54,7 @@ print(json.dumps([run.steps.total_steps, loaded - began, time.process_time() - l
 """
 
 
-def write_run(path, steps, gpus, usematcha=False, opener=open):
+def write_run(path, steps, gpus, usematcha=False, opener=open, encode=as_text):
     noise = random.Random(0)
     run = Recording(gpus=range(gpus), usematcha=usematcha)
     with opener(path, "wt") as file:
@@ -51,9 +63,9 @@ def write_run(path, steps, gpus, usematcha=False, opener=open):
             joules = {gpu: round(noise.gauss(60, 2), 3) for gpu in run.gpus}
             run.step(SPIKE_J if step == steps * 7 // 11 else joules, STEP_S, train_metrics=metrics)
             if step % STEPS_PER_ENERGY_RECORD == 0:
-                file.write(as_text((run if usematcha else run.energy(lambda _: STATE)).records))
+                file.write(encode((run if usematcha else run.energy(lambda _: STATE)).records))
                 run.records.clear()
-        file.write(run.end().text())
+        file.write(encode(run.end().records))
 
 
 def main():

@@ -171,3 +171,9 @@ def kernel_attributes(name: str, count: int, total_us: float, joules: float | No
         if source is not None:
             attributes[ENERGY_SOURCE] = source
     return attributes
+
+
+def device_attributes(kind: str, index: int, uuid: str, vendor: str | None, model: str | None) -> Attributes:
+    """Return the `hw.*` attributes of a device, whose kind is among `HW_TYPES`."""
+    attributes = {HW_ID: uuid, HW_TYPE: HW_TYPES[kind], HW_NAME: f"{kind}{index}", HW_VENDOR: vendor, HW_MODEL: model}
+    return {name: value for name, value in attributes.items() if value is not None}

@@ -10,7 +10,7 @@ import pytest
 
 from opentelemetry_instrumentation_matcha._analysis.summary import summarize_runs
 from opentelemetry_instrumentation_matcha._records.finding import find_files
-from opentelemetry_instrumentation_matcha._records.model import RecordError
+from opentelemetry_instrumentation_matcha._records.model import Record, RecordError
 from opentelemetry_instrumentation_matcha._records.reader import (
     MAX_LINE_LENGTH,
     RunFileError,
@@ -112,8 +112,8 @@ class TestRecords:
             {"energy_j": 10**400},
             {"duration_s": float("inf")},
             {"duration_s": -1},
-            {"span_id": "xyz"},
-            {"end_ns": 2**64},
+            {"span_id": 7},
+            {"end_ns": 10**400},
             {"step_gap": 1.5},
             {"gpus": [3]},
             {"train_metrics": [1]},
@@ -147,7 +147,7 @@ class TestRecords:
             ("energy", {"gpus": [{"idx": 0, "throttled": [1]}]}, '"throttled" must be a list of strings'),
             ("step", {"train_metrics": {"loss": "low"}}, '"loss" must be a number, not "low"'),
             ("step", {"train_metrics": {"loss": float("nan")}}, '"loss" must be a finite number, not NaN'),
-            ("step", {"ts": None}, '"ts" is missing'),
+            ("step", {"ts": None}, '"ts" must be a time .*, not missing'),
         ],
     )
     def test_the_message_says_what_was_expected(self, file, kind, wrong, problem):
@@ -162,10 +162,6 @@ class TestRecords:
         with pytest.raises(RunFileError, match="line 3"):
             next(entries)
 
-    def test_a_span_that_ends_before_it_starts(self, file):
-        (run,) = summarize(write(file, Recording().step(10).add("span", {"duration_s": -1.0}).end()))
-        assert run.total_energy_j == 10
-
     def test_a_later_format_still_opens(self, file):
         file.write_text(Recording(format_version=7).add("new", {"energy_j": "?"}).step(10, new=[{}]).end().text())
         assert [run.energy_per_step_j for run in summarize(file)] == [10]
@@ -175,12 +171,13 @@ class TestRecords:
         assert [text for _, _, text in entries] == FIRST_RELEASE.read_text().splitlines(keepends=True)
         for _, record, text in entries:
             writer = Writer(os.devnull, record.run_id, record.process)
-            line = writer.encode(record, round(record.ts.timestamp() * 1000) * 10**6)
+            line = writer.encode(record, round(Record(ts=record.ts).time_s * 1000) * 10**6)
             assert json.loads(line, object_pairs_hook=list) == json.loads(text, object_pairs_hook=list)
 
     def test_a_file_that_pandas_wrote_back(self, file):
-        """It gives every record every field, as null where it is absent, and so makes floats of whole numbers."""
+        """It gives every record every field, as null where it is absent, and so makes floats of all that it can."""
         records = [json.loads(line, parse_int=float) for line in FIRST_RELEASE.read_text().splitlines()]
+        records[0]["driver_version"], records[-1]["shared"] = 550.78, 0.0
         nulls = dict.fromkeys(name for record in records for name in record)
         file.write_text(as_text(nulls | record for record in records))
         original, rewritten = summarize(FIRST_RELEASE)[0], summarize(file)[0]

@@ -334,7 +334,7 @@ def test_usematchas_zeros_are_not_measurements(upload, got, path):
         (4, {"energy_j": "lots"}, "energy_j"),
         (4, {"energy_j": float("nan")}, "energy_j"),
         (4, {"step": None}, "step"),
-        (4, {"step": 2**70}, "step"),
+        (4, {"step": 1.5}, "step"),
         (4, {"end_ns": 2**64}, "end_ns"),
         (4, {"span_id": "xyz"}, "span_id"),
         (4, {"start_ns": None, "duration_s": 1e20}, "duration_s"),

@@ -39,7 +39,7 @@ class GpuState:
             self.throttled[tuple(gpu.throttled)] += 1
         celsius = gpu.temperature_c
         if celsius is not None and (self.max_temperature_c is None or celsius > self.max_temperature_c):
-            self.max_temperature_c = int(celsius) if celsius.is_integer() else celsius  # as most drivers give it
+            self.max_temperature_c = celsius
         self.power_limit_w = gpu.power_limit_w or self.power_limit_w
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import collections
-import json
 import math
 from array import array
 from collections.abc import Iterable, Mapping
@@ -14,6 +13,7 @@ from typing import NamedTuple
 
 from .._energy.tariff import Tariff
 from .._records.model import (
+    MAX_AMOUNT,
     SHORTEST_UUID,
     EnergyRecord,
     GpuEnergy,
@@ -30,6 +30,7 @@ from .._records.model import (
     SpanRecord,
     StartRecord,
     StepRecord,
+    wrong_value,
 )
 from .details import GpuState, KernelLog, PhaseTotals, SpanLog
 
@@ -106,9 +107,9 @@ class StepLog:
     def add(self, record: StepRecord) -> None:
         """Add a row. Raises RecordError."""
         self.end = record.time_s
-        duration_s, joules, warmup = record.duration_s or 0.0, record.energy_j, record.warmup
-        if duration_s < 0:
-            raise RecordError(f'"duration_s" must be a finite number that is not negative, not {duration_s:g}')
+        if (record.duration_s or 0.0) < 0 and record.step_source != "span":  # only a job's own can end before it starts
+            raise wrong_value("duration_s", "a finite number that is not negative", record.duration_s)
+        duration_s, joules, warmup = _duration_s(record), record.energy_j, record.warmup
         if self.measured_from == math.inf:
             self.start = min(self.start, self.end - duration_s)
             self.measured_from = math.inf if warmup else self.end - duration_s
@@ -236,16 +237,16 @@ class Process:
         if record.train_metrics:
             self._add_metrics(record.train_metrics, record)
         if self._detailed:
-            self.step_numbers.append(math.nan if record.step is None else record.step)
+            self.step_numbers.append(math.nan if record.step is None or abs(record.step) > MAX_AMOUNT else record.step)
             self.step_ends.append(self.steps.end)
-            self.step_seconds.append(record.duration_s or 0.0)
+            self.step_seconds.append(_duration_s(record))
             if record.warmup:
                 self.warmup_j += record.energy_j or 0.0
 
     def _add_metrics(self, values: Mapping[str, float], record: Record) -> None:
         for name, value in values.items():
             if not math.isfinite(value):  # it has no place in a median
-                raise RecordError(f'"{name[:40]}" must be a finite number, not {json.dumps(value)}')
+                raise wrong_value(name, "a finite number", value)
             self.metrics[name].append(value)
             if self._detailed and "loss" in name.lower():
                 self.loss_times[name].append(record.time_s)
@@ -293,6 +294,10 @@ class Process:
         self.running_s.append(max(0.0, record.time_s - self.start) if record.duration_s is None else record.duration_s)
         self.energy_source = record.energy_source or self.energy_source
         return self.running_j.add(record.gpus)
+
+
+def _duration_s(record: StepRecord) -> float:
+    return max(0.0, record.duration_s or 0.0)
 
 
 def _pad(column: array[float], length: int) -> array[float]:

@@ -150,13 +150,7 @@ if hasattr(os, "register_at_fork"):
 
 def _device_attributes(report: DeviceReport) -> Attributes:
     device = report.identity
-    attributes: Attributes = {
-        names.HW_ID: device.uuid,
-        names.HW_TYPE: names.HW_TYPES[device.kind],
-        names.HW_NAME: f"{device.kind}{device.index}",
-        names.HW_VENDOR: device.vendor,
-        names.HW_MODEL: device.model,
-    }
+    attributes = names.device_attributes(device.kind, device.index, device.uuid, device.vendor, device.model)
     return attributes | {names.GPU_COVERS_CPU: True} if device.covers_cpu else attributes
 
 

@@ -1,35 +1,42 @@
 """The run file's records, as types. docs/run-file.md says what each field means.
 
-A field's type says which values are valid, and the reader checks every line against it. Fields are declared in the
-order in which they are written, which begins as usematcha's does. None stands for a field that is absent.
+The reader checks every line against these types, and one wrong value costs the whole file. So a type admits all that
+any version has written: a job chooses its own step numbers and span times, and OTLP's narrower limits are `upload`'s to
+check. Fields are declared in the order in which they are written. None stands for a field that is absent.
 """
 
 from __future__ import annotations
 
+import json
 from datetime import datetime, timezone
-from typing import Annotated
+from typing import Annotated, Any
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct, ValidationError, convert, field
 
 FORMAT_VERSION = 1
 SHORTEST_UUID = 32  # shorter GPU ids, such as apple-gpu-0, repeat from host to host
 LAUNCH_SPREAD_S = 60.0  # between the starts of one launch's processes, by clocks that need not agree
 
-_MAX_AMOUNT = 1e30  # far above any real figure, and low enough that no sum or square of such figures overflows
-_MAX_INTEGER = 2**63 - 1  # the most that OTLP can carry
+MAX_INTEGER = 2**63 - 1  # the most that OTLP can carry
+MAX_AMOUNT = 1e30  # far above any real figure, and low enough that no sum or square of such figures overflows
 
 # The descriptions complete the reader's message: "<field>" must be ...
-Amount = Annotated[float, Meta(ge=0, lt=_MAX_AMOUNT, description="a finite number that is not negative")]
-Number = Annotated[float, Meta(gt=-_MAX_AMOUNT, lt=_MAX_AMOUNT, description="a finite number")]
-Count = Annotated[int, Meta(ge=0, le=_MAX_INTEGER, description="a whole number that is not negative")]
-Integer = Annotated[int, Meta(ge=-_MAX_INTEGER, le=_MAX_INTEGER, description="a whole number")]
-UnixNs = Annotated[int, Meta(ge=0, le=_MAX_INTEGER, description="a time between 1970 and 2262")]
-TraceId = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{32}\Z", description="32 hex digits")]
-SpanId = Annotated[str, Meta(pattern=r"\A[0-9a-fA-F]{16}\Z", description="16 hex digits")]
+Amount = Annotated[float, Meta(ge=0, lt=MAX_AMOUNT, description="a finite number that is not negative")]
+Number = Annotated[float, Meta(gt=-MAX_AMOUNT, lt=MAX_AMOUNT, description="a finite number")]
+Count = Annotated[int, Meta(ge=0, le=MAX_INTEGER, description="a whole number that is not negative")]
 
 
 class RecordError(Exception):
     """A record makes no sense. Whoever knows its file and line adds them to the message."""
+
+
+def wrong_value(name: str, expected: str, value: object) -> RecordError:
+    """Return the error for a field that does not hold what it should."""
+    if isinstance(value, list | dict):
+        shown = "this list" if isinstance(value, list) else "an object"
+    else:
+        shown = "missing" if value is None else json.dumps(value)[:40]
+    return RecordError(f'"{name[:40]}" must be {expected}, not {shown}')
 
 
 class GpuInfo(Struct, gc=False):
@@ -59,8 +66,8 @@ class GpuReading(Struct, gc=False):
     peak_power_w: Amount | None = None
     power_limit_w: Amount | None = None
     utilization: Amount | None = None
-    temperature_c: Number | None = None
-    memory_used_bytes: Count | None = None
+    temperature_c: Number | int | None = None
+    memory_used_bytes: int | None = None
     throttled: list[str] | None = None
 
 
@@ -70,7 +77,7 @@ class PhaseTotal(Struct, gc=False):
     name: str | None = None
     energy_j: Amount | None = None
     energy_error_j: Amount | None = None
-    duration_s: Amount | None = None
+    duration_s: Number | None = None
     count: Count | None = None
 
 
@@ -81,15 +88,15 @@ class KernelTotal(Struct, gc=False):
     count: Count | None = None
     total_us: Amount | None = None
     apportioned_energy_j: Amount | None = None
-    start_ns: UnixNs | None = None
-    end_ns: UnixNs | None = None
-    span_id: SpanId | None = None
+    start_ns: int | None = None
+    end_ns: int | None = None
+    span_id: str | None = None
 
 
 class Record(Struct, kw_only=True, gc=False, tag_field="type"):
     """One line of a run file. The writer fills in these three fields, so whoever builds a record leaves them out."""
 
-    ts: datetime | None = None
+    ts: Any = None  # checked only if it is needed, since 0.1.0 garbled it for a span whose time was a float
     run_id: str | None = None
     process: str | None = None  # usematcha writes none, so the reader makes one up for processes that overlap
 
@@ -100,14 +107,19 @@ class Record(Struct, kw_only=True, gc=False, tag_field="type"):
     @property
     def time_s(self) -> float:
         """The record's moment in Unix seconds, as exactly as it is known. Raises RecordError if it has none."""
-        return self._seconds(None)
+        return self._seconds("ts", None)
 
-    def _seconds(self, unix_ns: int | None) -> float:
+    def _seconds(self, name: str, unix_ns: int | None) -> float:
+        """Return the time in the field `name`, or if that is absent, the one in `ts`."""
         if unix_ns is not None:
+            if abs(unix_ns) >= MAX_AMOUNT:
+                raise wrong_value(name, "a time in nanoseconds", unix_ns)
             return unix_ns / 1e9
-        if self.ts is None:
-            raise RecordError('"ts" is missing')
-        return (self.ts if self.ts.tzinfo else self.ts.replace(tzinfo=timezone.utc)).timestamp()
+        try:
+            time = convert(self.ts, datetime)
+        except ValidationError:
+            raise wrong_value("ts", "a time such as 2026-01-31T12:00:00.000Z", self.ts) from None
+        return (time if time.tzinfo else time.replace(tzinfo=timezone.utc)).timestamp()
 
 
 class StartRecord(Record, kw_only=True):
@@ -115,7 +127,7 @@ class StartRecord(Record, kw_only=True):
 
     matcha_version: str | None = None
     hostname: str | None = None
-    driver_version: str | None = None
+    driver_version: str | float | None = None  # pandas takes 550.78 for a number
     interval_ms: Number | None = None
     energy_source: str | None = None
     gpus: list[GpuInfo] = field(default_factory=list)
@@ -126,16 +138,16 @@ class StartRecord(Record, kw_only=True):
     pid: Count | None = None
     rank: Count | None = None
     attempt: Count | None = None
-    start_ns: UnixNs | None = None
-    trace_id: TraceId | None = None
-    span_id: SpanId | None = None
-    parent_span_id: SpanId | None = None
+    start_ns: int | None = None
+    trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None
     resource: dict[str, str] | None = None
     part: Count | None = None
 
     @property
     def time_s(self) -> float:
-        return self._seconds(self.start_ns)
+        return self._seconds("start_ns", self.start_ns)
 
     @property
     def is_usematcha(self) -> bool:
@@ -160,7 +172,7 @@ class GpusRecord(Record, kw_only=True, tag="gpus"):
 class PeriodRecord(Record, kw_only=True):
     """A measured stretch of time, which matches one span."""
 
-    step: Integer | None = None  # steps only
+    step: int | None = None  # steps only
     step_gap: Count | None = None  # steps only
     energy_j: Amount | None = None
     energy_per_step_j: Amount | None = None  # steps only
@@ -170,17 +182,17 @@ class PeriodRecord(Record, kw_only=True):
     peak_power_w: Amount | None = None
     gpus: list[GpuEnergy] = field(default_factory=list)
     train_metrics: dict[str, float] | None = None  # steps only; a loss can be NaN or infinite
-    tokens: Count | None = None
+    tokens: int | None = None
     energy_per_token_j: Amount | None = None
     name: str | None = None
     role: str | None = None  # spans only
     scope: str | None = None
     kind: str | None = None
-    start_ns: UnixNs | None = None
-    end_ns: UnixNs | None = None
-    trace_id: TraceId | None = None
-    span_id: SpanId | None = None
-    parent_span_id: SpanId | None = None
+    start_ns: int | None = None
+    end_ns: int | None = None
+    trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None
     rank: Count | None = None
     step_source: str | None = None  # steps only
     energy_source: str | None = None
@@ -195,11 +207,13 @@ class PeriodRecord(Record, kw_only=True):
 
     @property
     def time_s(self) -> float:
-        return self._seconds(self.end_ns)
+        return self._seconds("end_ns", self.end_ns)
 
     @property
     def start_s(self) -> float:
-        return self.time_s - (self.duration_s or 0.0) if self.start_ns is None else self.start_ns / 1e9
+        if self.start_ns is None:
+            return self.time_s - (self.duration_s or 0.0)
+        return self._seconds("start_ns", self.start_ns)
 
 
 class StepRecord(PeriodRecord, tag="step"):
@@ -226,7 +240,7 @@ class MetricRecord(Record, kw_only=True, tag="metric"):
 
     name: str | None = None
     value: float | None = None
-    step: Integer | None = None
+    step: int | None = None
 
 
 class EnergyRecord(Record, kw_only=True, tag="energy"):
@@ -242,10 +256,10 @@ class KernelsRecord(Record, kw_only=True, tag="kernels"):
     """The kernels that one profiled step launched."""
 
     rank: Count | None = None
-    step: Integer | None = None
+    step: int | None = None
     step_gap: Count | None = None
-    trace_id: TraceId | None = None
-    span_id: SpanId | None = None
+    trace_id: str | None = None
+    span_id: str | None = None
     duration_s: Amount | None = None
     energy_j: Amount | None = None
     energy_source: str | None = None
@@ -270,7 +284,7 @@ class SessionEndRecord(Record, kw_only=True, tag="session_end"):
     avg_power_w: Amount | None = None
     peak_power_w: Amount | None = None
     total_samples: Count | None = None
-    total_steps: Count | None = None
+    total_steps: int | None = None
     energy_per_step_j: Amount | None = None
     energy_source: str | None = None
     gpus: list[GpuEnergy] = field(default_factory=list)
@@ -281,22 +295,22 @@ class SessionEndRecord(Record, kw_only=True, tag="session_end"):
     covers_cpu: bool = False
     cpu_energy_j: Amount | None = None
     dram_energy_j: Amount | None = None
-    total_tokens: Count | None = None
+    total_tokens: int | None = None
     energy_per_token_j: Amount | None = None
     cost: Amount | None = None
     co2_g: Amount | None = None
     price_per_kwh: Amount | None = None
     co2_g_per_kwh: Amount | None = None
     pue: Amount | None = None
-    end_ns: UnixNs | None = None
-    trace_id: TraceId | None = None
-    span_id: SpanId | None = None
-    parent_span_id: SpanId | None = None
-    exit_code: Integer | None = None
+    end_ns: int | None = None
+    trace_id: str | None = None
+    span_id: str | None = None
+    parent_span_id: str | None = None
+    exit_code: int | None = None
 
     @property
     def time_s(self) -> float:
-        return self._seconds(self.end_ns)
+        return self._seconds("end_ns", self.end_ns)
 
 
 class OtherRecord(Record):

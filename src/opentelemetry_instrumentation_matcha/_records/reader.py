@@ -1,7 +1,7 @@
 """The one reader of run files, which gives each line as a typed record. docs/run-file.md lists what it accepts.
 
-msgspec decodes and checks an ordinary line in one call. Any other line takes a slower way through the `json` module,
-which accepts what other tools leave when they rewrite a file, and explains what is wrong with the rest.
+msgspec decodes and checks an ordinary line. Any other line takes a slower way through the `json` module,
+which salvages the whole records of a damaged line, and explains what is wrong with the rest.
 """
 
 from __future__ import annotations
@@ -10,19 +10,19 @@ import contextlib
 import functools
 import itertools
 import json
+import math
 import operator
 import re
 import types
 import typing
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from .._files import CutOffError, FileError, open_text
-from .model import RECORD_TYPES, OtherRecord, Record, RecordError, StartRecord
+from .model import RECORD_TYPES, OtherRecord, Record, RecordError, StartRecord, wrong_value
 from .usematcha import Sessions
 
 MAX_LINE_LENGTH = 8_000_000  # bounds the memory that a file without line breaks can take
@@ -35,11 +35,12 @@ Entry = tuple[int, Record, str]
 _RECORD_OPENING = re.compile(r'(?=\{"type": ?"\w{1,40}", ?"ts":)')
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]*")
 _PADDING = " \t\n\ufeff\0"  # a crash can leave zeros where the file system had not yet written
+_FLAGS = {"warmup", "incomplete", "shared", "covers_cpu"}
 _DESCRIPTIONS: dict[object, str] = {
     str: "a string",
+    int: "a whole number",
     float: "a number",
     bool: "true or false",
-    datetime: "a time such as 2026-01-31T12:00:00.000Z",
     list[str]: "a list of strings",
 }
 
@@ -88,7 +89,7 @@ def find_record(line: str) -> Record | None:
     openings = (opening.start() for opening in _RECORD_OPENING.finditer(line, 1))
     for start in (max(0, line.find("{")), *itertools.islice(openings, 2)):
         try:
-            fields, _ = _json.raw_decode(line, start)
+            fields, _ = json.JSONDecoder().raw_decode(line, start)
         except (ValueError, RecursionError):
             continue
         if isinstance(fields, dict) and isinstance(fields.get("type"), str):
@@ -141,9 +142,14 @@ def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
 
 
 def _decode_ordinary(line: str) -> Record | None:
+    """Return the record of a line that holds one valid record and nothing else, else None."""
     try:
-        return _decoder.decode(line)
-    except (msgspec.DecodeError, RecursionError):
+        try:
+            return _decoder.decode(line)
+        except msgspec.ValidationError:  # as for every line that pandas has written back
+            fields = _object_decoder.decode(line)
+            return _typed(fields) if isinstance(fields.get("type"), str) else None
+    except (msgspec.DecodeError, RecursionError, RecordError):
         return None
 
 
@@ -182,7 +188,7 @@ def _split(line: str) -> list[tuple[str, dict[str, Any] | None]]:
 
 def _parse(text: str) -> dict[str, Any] | None:
     try:
-        fields = _json.decode(text)
+        fields = json.loads(text)
     except json.JSONDecodeError as error:
         ran_out = error.msg.startswith("Unterminated") or _UNFINISHED_TOKEN.fullmatch(text, error.pos)
         if text.startswith("{") and ran_out and not error.msg.startswith("Extra"):
@@ -209,36 +215,44 @@ def _warn_of_cuts(file: Path, cut_off: list[int], warn: Warn) -> None:
     cut_off.clear()
 
 
-def _normalized(members: dict[str, Any]) -> dict[str, Any]:
-    """Undo what pandas does to a file that it writes back: null for an absent field, and 3.0 for 3."""
-    return {
-        name: int(value) if type(value) is float and value.is_integer() and abs(value) < 2**63 else value
-        for name, value in members.items()
-        if value is not None
-    }
-
-
 def _typed(fields: dict[str, Any]) -> Record:
     if not (kind := RECORD_TYPES.get(fields["type"])):
         return OtherRecord()
+    fields = _restored(fields)
+    for name, value in fields.items():
+        if type(value) is dict:  # of names that the job chose
+            fields[name] = {key: item for key, item in value.items() if item is not None}
+        elif type(value) is list:
+            fields[name] = [_restored(entry) if type(entry) is dict else entry for entry in value]
     try:
         return msgspec.convert(fields, kind)
     except msgspec.ValidationError as error:
-        raise RecordError(next(_problems("", fields, kind), error)) from None
+        raise next(_problems("", fields, kind), RecordError(error)) from None
 
 
-def _problems(name: str, value: object, kind: Any) -> Iterator[str]:
+def _restored(fields: dict[str, Any]) -> dict[str, Any]:
+    """Undo what pandas does to a file that it writes back: null for an absent field, 3.0 for 3, and 1.0 for true."""
+    known = {name: value for name, value in fields.items() if value is not None}
+    for name, value in known.items():
+        if type(value) is float and math.isfinite(value):
+            if name in _FLAGS and value in (0, 1):
+                known[name] = bool(value)
+            elif value.is_integer() or name.endswith("_ns"):  # 0.1.0 kept a time as the job gave it
+                known[name] = int(value)
+    return known
+
+
+def _problems(name: str, value: object, kind: Any) -> Iterator[RecordError]:
     """Say which fields do not fit their types. msgspec's own message has neither the value nor a mapping's key."""
-    if typing.get_origin(kind) in (typing.Union, types.UnionType):
-        kind = typing.get_args(kind)[0]  # the other is None
-    if members := _members(name, value, kind):
+    usual = typing.get_args(kind)[0] if typing.get_origin(kind) in (typing.Union, types.UnionType) else kind
+    if members := _members(name, value, usual):
         for member in members:
             yield from _problems(*member)
         return
     try:
         msgspec.convert(value, kind)
     except msgspec.ValidationError:
-        yield f'"{name[:40]}" must be {_describe(kind)}, not {_show(value)}'
+        yield wrong_value(name, _describe(usual), value)
 
 
 def _members(name: str, value: object, kind: Any) -> list[tuple[str, object, Any]]:
@@ -261,11 +275,5 @@ def _describe(kind: Any) -> str:
     return _DESCRIPTIONS.get(kind) or ("a list of objects" if origin is list else "an object")
 
 
-def _show(value: object) -> str:
-    if isinstance(value, list | dict):
-        return "this list" if isinstance(value, list) else "an object"
-    return "missing" if value is None else json.dumps(value)[:40]
-
-
 _decoder: msgspec.json.Decoder[Record] = msgspec.json.Decoder(functools.reduce(operator.or_, RECORD_TYPES.values()))
-_json = json.JSONDecoder(object_hook=_normalized)
+_object_decoder = msgspec.json.Decoder(dict[str, Any])

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import inspect
 
 from .destination import Destination, destination_at
-from .model import RECORD_TYPES, Record, SessionEndRecord, StartRecord
+from .model import MAX_INTEGER, RECORD_TYPES, Record, SessionEndRecord, StartRecord
 
 _LINES_BEFORE_COLUMNS = 1000  # well within the 20,480 from which DuckDB learns the columns, even with several ranks
 
@@ -37,6 +37,8 @@ class Writer:
         fields = _known_fields(record)
         for name in Record.__struct_fields__:  # which are the writer's to give
             fields.pop(name, None)
+        for name in fields.keys() & {"start_ns", "end_ns"}:
+            fields[name] = _valid_time(fields[name])
         if isinstance(record, SessionEndRecord):
             fields.setdefault("energy_per_step_j", None)  # as usematcha has it
         return self._line(record.type, time_ns, fields)
@@ -57,7 +59,7 @@ class Writer:
         self.destination.close()
 
     def _line(self, kind: str, time_ns: int, fields: dict[str, Any]) -> bytes:
-        seconds, rest_ns = divmod(time_ns, 10**9)
+        seconds, rest_ns = divmod(_valid_time(time_ns), 10**9)
         stamp = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(seconds)) + f".{rest_ns // 10**6:03}Z"
         line = _to_json({"type": kind, "ts": stamp, "run_id": self._run_id, **fields, "process": self._process})
         return line.encode(errors="replace") + b"\n"
@@ -86,6 +88,11 @@ def _placeholder(kind: inspect.Type) -> Any:
     if isinstance(kind, inspect.Metadata):
         return _placeholder(kind.type)
     return {inspect.FloatType: 0.0, inspect.IntType: 0, inspect.StrType: "", inspect.BoolType: False}.get(type(kind))
+
+
+def _valid_time(unix_ns: float) -> int:
+    """Return the nearest time that OTLP can carry. The SDK lets a job give its spans any number, of any type."""
+    return int(max(1, min(unix_ns, MAX_INTEGER)))
 
 
 def _known_fields(struct: msgspec.Struct) -> dict[str, Any]:

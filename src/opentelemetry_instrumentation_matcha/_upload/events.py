@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import uuid
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,9 +19,9 @@ from opentelemetry.trace import SpanContext, TraceFlags
 
 from .. import _semconv as names
 from .._records.model import (
+    MAX_INTEGER,
     EnergyRecord,
     GpuEnergy,
-    GpuReading,
     GpusRecord,
     KernelsRecord,
     MetricRecord,
@@ -34,11 +35,18 @@ from .._records.model import (
     SpanRecord,
     StartRecord,
     StepRecord,
+    wrong_value,
 )
 from .._semconv import Attributes
 
 ProcessKey = tuple[str, str | None]
 """A run's id, and the id of one of its processes."""
+
+_Extent = dict[str, tuple[int, int]]
+"""The first and last time of each type of record in one copy of a process's file."""
+
+_ID_DIGITS = {"trace_id": 32, "span_id": 16, "parent_span_id": 16}
+_HEX = re.compile("[0-9a-fA-F]+")
 
 
 def known(attributes: Mapping[str, Any]) -> Attributes:
@@ -49,6 +57,11 @@ def known(attributes: Mapping[str, Any]) -> Attributes:
 def measured(value: float | None) -> float | None:
     """Gives None for 0 J or 0 W, which no GPU uses. usematcha writes that where it has no reading."""
     return value or None
+
+
+def int64(value: int | None) -> int | None:
+    """Gives None for a number that OTLP cannot carry, as the live job's exporter leaves it out too."""
+    return value if value is not None and abs(value) <= MAX_INTEGER else None
 
 
 def span_context(trace_id: int, span_id: int) -> SpanContext:
@@ -70,19 +83,22 @@ def stored_context(record: StartRecord | PeriodRecord | KernelsRecord | SessionE
 class Process:
     """The process that wrote some records, as its start record describes it. Each part of its file has a new one."""
 
-    def __init__(self, key: ProcessKey, start: StartRecord, earlier: Process | None) -> None:
+    def __init__(self, key: ProcessKey, start: StartRecord, earlier: Process | None, copies: list[_Extent]) -> None:
         self.key = key
         self.is_usematcha = start.is_usematcha
         self.owns_run = isinstance(start, SessionStartRecord)
-        self.start_ns = _time_ns(start, start.start_ns)
+        self.start_ns = _time_ns(start, "start_ns")
         self.part: int = start.part or 1
         self.follows_last_part: bool = earlier is not None and earlier.part + 1 == self.part
         self.rank = start.rank
         self.energy_source = start.energy_source
         self.backend: str | None = None
         self.spans_read = 0
+        self._extent: _Extent = {}
+        self._earlier_copies = copies.copy()
+        copies.append(self._extent)
         self._attempt = start.attempt
-        self._gpus: dict[int, Attributes] = {}
+        self.gpus: dict[int, Attributes] = {}  # the `hw.*` attributes, by index
         self._seed = ascii((key, start.hostname, self.start_ns))
 
         labels = {names.LABEL_PREFIX + name: value for name, value in start.labels.items()}
@@ -104,27 +120,27 @@ class Process:
     def add_gpus(self, record: StartRecord | GpusRecord) -> None:
         """Learns the GPUs that a record lists. Earlier ones stay, for a step that was open when the list changed."""
         self.backend = record.backend or self.backend
-        _require(record.gpus, "uuid")
+        kind = "tpu" if self.backend == "tpu" else "gpu"
         for gpu in record.gpus:
-            self._gpus[gpu.idx] = known(
-                {
-                    names.HW_ID: gpu.uuid,
-                    names.HW_TYPE: "gpu",
-                    names.HW_NAME: f"{'tpu' if self.backend == 'tpu' else 'gpu'}{gpu.idx}",
-                    names.HW_VENDOR: gpu.vendor,
-                    names.HW_MODEL: gpu.name,
-                }
-            )
-
-    def gpu_attributes(self, gpu: GpuEnergy | GpuReading) -> Attributes:
-        """Gives the `hw.*` attributes of the GPU that an entry is about."""
-        if gpu.idx not in self._gpus:
-            raise RecordError(f"GPU {gpu.idx} is not among those that its process listed")
-        return self._gpus[gpu.idx]
+            self.gpus[gpu.idx] = names.device_attributes(kind, gpu.idx, gpu.uuid or "", gpu.vendor, gpu.name)
 
     def gpu_energies(self, gpus: Sequence[GpuEnergy]) -> list[tuple[Attributes, float]]:
         """Gives the attributes and the joules of each GPU whose energy was measured."""
-        return [(self.gpu_attributes(gpu), joules) for gpu in gpus if (joules := measured(gpu.energy_j))]
+        return [(self.gpus[gpu.idx], joules) for gpu in gpus if (joules := measured(gpu.energy_j))]
+
+    def read(self, record: Record) -> Event:
+        """Makes the event of the process's next record, or raises `RecordError`."""
+        for gpu in record.gpus if isinstance(record, PeriodRecord | EnergyRecord | SessionEndRecord) else ():
+            if gpu.idx not in self.gpus:
+                raise RecordError(f"GPU {gpu.idx} is not among those that its process listed")
+        start_ns, end_ns = _times(record, self)
+        if isinstance(record, PeriodRecord):
+            self.spans_read += 1
+            self.rank = self.rank if record.rank is None else record.rank  # it may learn its rank late
+        first_ns, last_ns = self._extent.get(record.type, (end_ns, end_ns))
+        self._extent[record.type] = min(first_ns, end_ns), max(last_ns, end_ns)
+        read_before = (copy[record.type] for copy in self._earlier_copies if record.type in copy)
+        return Event(record, self, start_ns, end_ns, any(first <= end_ns <= last for first, last in read_before))
 
     def derive_context(self, name: str) -> SpanContext:
         """Makes ids for a span that has none stored. Every upload derives the same ones from the same name."""
@@ -142,6 +158,7 @@ class Event(NamedTuple):
     process: Process
     start_ns: int  # the same as `end_ns`, unless the record measures a step, a span or a run
     end_ns: int
+    is_repeat: bool  # of a record that has been read before, as when a file is joined to its own copy
 
 
 class EventReader:
@@ -150,6 +167,7 @@ class EventReader:
     def __init__(self) -> None:
         self._processes: dict[ProcessKey, Process] = {}
         self._unended: set[ProcessKey] = set()
+        self._copies: dict[str, list[_Extent]] = {}  # by the JSON of the start record, which copies share
 
     def read(self, record: Record, text: str) -> Event | None:
         """Gives the event of a record and its JSON, or None if it holds no telemetry.
@@ -161,28 +179,22 @@ class EventReader:
             return None
         if "\\ud" in text or "\\uD" in text:
             record = _with_valid_unicode(record)
-        if record.run_id is None:
-            raise RecordError('"run_id" is missing')
-        key = record.run_id, record.process
+        _check(record)
+        key = record.run_id or "", record.process
         process = self._processes.get(key)
         if isinstance(record, StartRecord):
-            process = self._processes[key] = Process(key, record, process)
+            process = self._processes[key] = Process(key, record, process, self._copies.setdefault(text.strip(), []))
             if process.owns_run:
                 self._unended.add(key)
-            return Event(record, process, process.start_ns, process.start_ns)
+            return process.read(record)
         if not process:
             raise RecordError("no session_start or process_start of its process comes before it")
         if isinstance(record, GpusRecord):
             process.add_gpus(record)
             return None
-        _check(record, process)
-        event = Event(record, process, *_times(record, process))
-        if isinstance(record, PeriodRecord):
-            process.spans_read += 1
-            process.rank = process.rank if record.rank is None else record.rank  # it may learn its rank late
-        elif isinstance(record, SessionEndRecord):
+        if isinstance(record, SessionEndRecord):
             self._unended.discard(key)
-        return event
+        return process.read(record)
 
     def unended_runs(self) -> set[str]:
         """Gives the ids of the runs that have started and have no `session_end`."""
@@ -200,9 +212,13 @@ def _with_valid_unicode(record: Record) -> Record:
     return msgspec.convert(json.loads(encoded), type(record))
 
 
-def _check(record: Record, process: Process) -> None:
+def _check(record: Record) -> None:
     """Insists on the fields that other commands can do without."""
-    if isinstance(record, StepRecord):
+    _require([record], "run_id")
+    _check_ids(record)
+    if isinstance(record, StartRecord | GpusRecord):
+        _require(record.gpus, "uuid")
+    elif isinstance(record, StepRecord):
         _require([record], "step")
     elif isinstance(record, SpanRecord | MetricRecord):
         _require([record], "name")
@@ -210,9 +226,18 @@ def _check(record: Record, process: Process) -> None:
         _require(record.phases, "name", "energy_j")
     elif isinstance(record, KernelsRecord) and stored_context(record):
         _require(record.kernels, "name", "count", "total_us")
-    if isinstance(record, PeriodRecord | EnergyRecord | SessionEndRecord):
-        for gpu in record.gpus:
-            process.gpu_attributes(gpu)
+        for kernel in record.kernels:
+            _check_ids(kernel)
+            _exact_ns(kernel, "start_ns")
+            _exact_ns(kernel, "end_ns")
+
+
+def _check_ids(entry: object) -> None:
+    for name, length in _ID_DIGITS.items():
+        if (digits := getattr(entry, name, None)) is not None and not (
+            len(digits) == length and _HEX.fullmatch(digits)
+        ):
+            raise wrong_value(name, f"{length} hex digits", digits)
 
 
 def _require(entries: Iterable[object], *fields: str) -> None:
@@ -223,11 +248,11 @@ def _require(entries: Iterable[object], *fields: str) -> None:
 
 
 def _times(record: Record, process: Process) -> tuple[int, int]:
+    end_ns = process.start_ns if isinstance(record, StartRecord) else _time_ns(record, "end_ns")
     if not isinstance(record, PeriodRecord | SessionEndRecord):
-        return (time_ns := _time_ns(record)), time_ns
-    end_ns = _time_ns(record, record.end_ns)
-    if isinstance(record, PeriodRecord) and record.start_ns:
-        return record.start_ns, end_ns
+        return end_ns, end_ns
+    if start_ns := _exact_ns(record, "start_ns"):
+        return start_ns, end_ns
     if isinstance(record, SessionEndRecord) and not process.is_usematcha:
         return process.start_ns, end_ns
     if record.duration_s is None:
@@ -237,9 +262,16 @@ def _times(record: Record, process: Process) -> tuple[int, int]:
     return start_ns, end_ns
 
 
-def _time_ns(record: Record, exact_ns: int | None = None) -> int:
-    """Gives the exact time if the record has one, and otherwise that of its `ts`."""
-    time_ns = exact_ns or round(record.time_s * 1e6) * 1000  # a float holds the microseconds, but no more
-    if not 0 < time_ns < 2**63:
+def _time_ns(record: Record, name: str) -> int:
+    """Gives the time in the field `name` if the record has it, and otherwise that of its `ts`."""
+    time_ns = _exact_ns(record, name) or round(record.time_s * 1e6) * 1000  # a float holds microseconds, but no more
+    if not 0 < time_ns <= MAX_INTEGER:
         raise RecordError('"ts" must be a time between 1970 and 2262')
+    return time_ns
+
+
+def _exact_ns(entry: object, name: str) -> int | None:
+    time_ns: int | None = getattr(entry, name, None)
+    if time_ns is not None and not 0 < time_ns <= MAX_INTEGER:
+        raise wrong_value(name, "a time between 1970 and 2262", time_ns)
     return time_ns

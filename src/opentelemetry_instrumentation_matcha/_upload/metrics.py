@@ -32,7 +32,7 @@ from .._records.model import (
     StepRecord,
 )
 from .._semconv import Attributes
-from .events import Event, Process, ProcessKey, measured
+from .events import Event, Process, ProcessKey, int64, measured
 
 _INTERVAL_NS = 10 * 10**9  # as often as `matcha run` exports
 _MAX_POINTS = 2000  # keeps a batch small, since one that is partly rejected is sent again whole
@@ -54,12 +54,12 @@ class _ProcessState:
 
 
 class MetricBatch:
-    """The metric points that are to be sent together. It is a `replay.Batch`."""
+    """The metric points that are to be sent together."""
 
     noun = "metric point"
 
     def __init__(self, warn: Callable[[str], None]) -> None:
-        self.length = 0
+        self.length = 0  # roughly, of the points as text
         self._warn = warn
         self._states: dict[ProcessKey, _ProcessState] = {}
         self._points: list[tuple[_Series, Any]] = []
@@ -116,8 +116,8 @@ class MetricBatch:
             self._count_steps(event, names.STEP_DURATION, (event.end_ns - event.start_ns) / 1e9, record.step_count)
             if joules := measured(record.energy_j):
                 self._count_steps(event, names.STEP_ENERGY, joules, record.step_count)
-        if record.tokens is not None:
-            state.tokens += record.tokens
+        if (tokens := int64(record.tokens)) is not None:
+            state.tokens += tokens
             self._move_on(self._step_series(_Total, event, names.TRAIN_TOKENS), event).rise_to(state.tokens)
         self._read_logged(event, record.train_metrics or {})
         if event.process.is_usematcha:  # which stores no running totals
@@ -145,15 +145,15 @@ class MetricBatch:
                 self._set_joules(series, event, phase.energy_j or 0.0)
 
     def _read_gpu(self, event: Event, gpu: GpuReading) -> None:
-        attributes = event.process.gpu_attributes(gpu)
+        attributes = event.process.gpus[gpu.idx]
         if joules := measured(gpu.energy_j):
             self._set_joules(self._gpu_series(_Total, event, names.HW_ENERGY, attributes), event, joules)
         levels: list[tuple[str, float | None, Attributes]] = [
             (names.HW_POWER, measured(gpu.power_w), {}),
-            (names.HW_TEMPERATURE, gpu.temperature_c, {}),
+            (names.HW_TEMPERATURE, None if gpu.temperature_c is None else float(gpu.temperature_c), {}),
             (names.GPU_POWER_LIMIT, measured(gpu.power_limit_w), {}),
             (names.GPU_UTILIZATION, gpu.utilization, {names.HW_GPU_TASK: "general"}),
-            (names.GPU_MEMORY_USAGE, gpu.memory_used_bytes, {}),
+            (names.GPU_MEMORY_USAGE, int64(gpu.memory_used_bytes), {}),
         ]
         if gpu.throttled is not None:
             reasons = self._states[event.process.key].throttle_reasons.setdefault(attributes[names.HW_ID], {})

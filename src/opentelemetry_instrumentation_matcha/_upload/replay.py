@@ -12,7 +12,6 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Protocol
 
 from .._files import FileError, open_text
 from .._messages import CommandError, counted, say
@@ -114,7 +113,7 @@ class _Replay:
         try:
             for file, line_count in self._line_counts.items():
                 if not self._has_failed():
-                    self._send(file, lines_before, afresh=force)
+                    self._send(file, lines_before, afresh=force and not file.is_file())
                 lines_before += line_count
         finally:
             self._progress.erase()
@@ -188,29 +187,10 @@ def _read(file: Path, events: EventReader, warn: Callable[[str], None]) -> Itera
         yield line, mark, event
 
 
-class Batch(Protocol):
-    """Collects one signal's items from events, until they are sent."""
-
-    noun: str  # for one item
-    length: int  # roughly, of the items as text
-
-    @property
-    def is_full(self) -> bool: ...
-
-    def add(self, event: Event) -> None:
-        """Takes an event that is to be sent."""
-
-    def skip(self, event: Event) -> None:
-        """Takes an event that was sent before."""
-
-    def take(self) -> tuple[object, int]:
-        """Empties the batch, and gives what to pass to the exporter and how many items that is."""
-
-
 class _Channel:
     """Takes one signal to its endpoint, and marks in the cursor only what the endpoint acknowledged in full."""
 
-    def __init__(self, batch: Batch, endpoint: Endpoint, warn: Callable[[str], None]) -> None:
+    def __init__(self, batch: SpanBatch | MetricBatch, endpoint: Endpoint, warn: Callable[[str], None]) -> None:
         self.noun = batch.noun
         self.endpoint = endpoint
         self.sent = self.rejected = 0
@@ -232,7 +212,8 @@ class _Channel:
         """Takes the file's next record, and sends the batch if that fills it."""
         if self.failure:
             return
-        if (was_sent := self._cursor.has(mark)) != self._is_skipping:
+        was_sent = bool(event and event.is_repeat) or self._cursor.has(mark)
+        if was_sent != self._is_skipping:
             self.flush()
             self._is_skipping = was_sent
         if was_sent:

@@ -11,18 +11,18 @@ from opentelemetry.trace import Link, SpanContext, SpanKind
 from .. import _semconv as names
 from .._records.model import KernelsRecord, PeriodRecord, SessionEndRecord, SpanRecord, StepRecord
 from .._semconv import Attributes, StepSource
-from .events import Event, Process, known, measured, parse_id, span_context, stored_context
+from .events import Event, Process, int64, known, measured, parse_id, span_context, stored_context
 
 _MAX_SPANS = 512  # as in the SDK's own batches
 
 
 class SpanBatch:
-    """The spans that are to be sent together. It is a `replay.Batch`."""
+    """The spans that are to be sent together."""
 
     noun = "span"
 
     def __init__(self) -> None:
-        self.length = 0
+        self.length = 0  # roughly, of the spans as text
         self._spans: list[ReadableSpan] = []
 
     @property
@@ -52,10 +52,10 @@ class SpanBatch:
 
     def _add_step(self, event: Event, record: StepRecord) -> None:
         count, source = record.step_count, record.step_source or StepSource.LOG.value
-        energy_j, tokens = measured(record.energy_j), record.tokens
+        energy_j, tokens = measured(record.energy_j), int64(record.tokens)
         attributes = {
             names.ROLE: "step",
-            names.STEP: record.step,
+            names.STEP: int64(record.step),
             names.STEP_COUNT: count,
             names.STEP_SOURCE: source,
             names.ENERGY_PER_STEP_J: energy_j and energy_j / count,
