@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opentelemetry_instrumentation_matcha._analysis.report.curves import Curve
+from opentelemetry_instrumentation_matcha._analysis.report.series import Curve
 from opentelemetry_instrumentation_matcha._cli import main
 from support.jobs import ROOT
 from support.reports import job, matcha, runs_in

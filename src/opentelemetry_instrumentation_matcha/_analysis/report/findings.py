@@ -11,11 +11,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..peers import median_gpu, straggles
-from .curves import windows_of
 from .gpus import Gpu, Rank, by_model
 from .model import Report
-from .parts import Part
-from .steps import Drift
+from .series import windows_of
 
 # These are judgements of what deserves a reader's time. The tests hold healthy, noisy runs below them.
 _PARTLY_IDLE_SHARE, _SHORTEST_IDLE_S = 0.25, 10.0
@@ -34,18 +32,11 @@ _MOST_OF_A_KIND = 3  # a large job can have hundreds
 
 @dataclass(frozen=True)
 class Finding:
-    """Something that is worth a look. Kinds that have more to tell than one figure have a subclass."""
+    """Something that is worth a look. Those whose figures are not all in the report have a subclass."""
 
     kind: str
     share: float  # the figure that passed a threshold, as a fraction
     gpus: Sequence[Gpu]
-
-
-@dataclass(frozen=True)
-class LowPower(Finding):
-    """A GPU's utilisation is unknown, and it drew so little that it must have been idle."""
-
-    busiest_w: float
 
 
 @dataclass(frozen=True)
@@ -55,8 +46,7 @@ class OddPower(Finding):
     power_w: float
     median_w: float
     share_of_time: float | None  # None if it was so over all of the work
-    compared_gpus: int
-    median_limit_w: float | None
+    peers: Sequence[Gpu]  # with itself
 
 
 @dataclass(frozen=True)
@@ -65,20 +55,6 @@ class SlowRank(Finding):
 
     rank: Rank
     median_s: float
-
-
-@dataclass(frozen=True)
-class OutsideSteps(Finding):
-    """Much of the energy went to other things than steps."""
-
-    parts: Sequence[Part]  # the largest first
-
-
-@dataclass(frozen=True)
-class Drifted(Finding):
-    """The energy per step moved to a new level."""
-
-    drift: Drift
 
 
 @dataclass(frozen=True)
@@ -94,7 +70,7 @@ def findings_of(report: Report) -> list[Finding]:
     idle = [finding for peers in models for finding in _idle(report, peers)]
     odd = [finding for peers in models for finding in _odd_power(report, peers)]
     return [
-        *_worst(Finding("sensor_lost", gpu.silent_share, [gpu]) for gpu in report.gpus if gpu.silent_share),
+        *_worst(Finding("sensor_lost", share, [gpu]) for gpu in report.gpus if (share := gpu.readings.silent_share)),
         *_worst(idle),
         *_worst(_about_other_gpus([*odd, *_slow_ranks(report)], than=idle)),
         *_worst(_throttled(report)),
@@ -122,21 +98,19 @@ def _about_other_gpus(findings: Iterable[Finding], than: Iterable[Finding]) -> I
             yield finding
 
 
-def _idle(report: Report, peers: Sequence[Gpu]) -> Iterator[Finding]:
-    busiest_w = max(gpu.power_w or 0.0 for gpu in peers)
-    for gpu in peers:
-        share, seen_s = gpu.idle_share, report.working_s * (1 - gpu.silent_share)
+def _idle(report: Report, gpus: Sequence[Gpu]) -> Iterator[Finding]:
+    for gpu in gpus:
+        share, seen_s = gpu.readings.idle_share, report.working_s * (1 - gpu.readings.silent_share)
         if share and (gpu.is_idle or (share >= _PARTLY_IDLE_SHARE and share * seen_s >= _SHORTEST_IDLE_S)):
             yield Finding("idle_gpu", share, [gpu])
-        elif gpu.is_idle and gpu.power_w:
-            yield LowPower("idle_gpu", 1 - gpu.power_w / busiest_w, [gpu], busiest_w)
+        elif gpu.is_idle and gpu.power_w:  # its utilisation is unknown
+            yield Finding("idle_gpu", 1 - gpu.power_w / gpu.busiest_power_w, [gpu])
 
 
 def _odd_power(report: Report, of_one_model: Sequence[Gpu]) -> Iterator[Finding]:
     # The mean of one that went silent is over another time than the others'.
-    peers = [gpu for gpu in of_one_model if not (gpu.is_idle or gpu.silent_share)]
+    peers = [gpu for gpu in of_one_model if not (gpu.is_idle or gpu.readings.silent_share)]
     at_times = _odd_at_times(report, peers)
-    limit_w = median_gpu(gpu.power_limit_w for gpu in peers)
     for gpu in peers:
         if gpu.power_w and gpu.median_power_w and straggles(gpu.deviation):
             own_w, median_w, share_of_time = gpu.power_w, gpu.median_power_w, None
@@ -144,7 +118,7 @@ def _odd_power(report: Report, of_one_model: Sequence[Gpu]) -> Iterator[Finding]
             own_w, median_w, share_of_time = at_times[gpu.key]
         else:
             continue
-        yield OddPower("straggler", own_w / median_w - 1, [gpu], own_w, median_w, share_of_time, len(peers), limit_w)
+        yield OddPower("straggler", own_w / median_w - 1, [gpu], own_w, median_w, share_of_time, peers)
 
 
 def _odd_at_times(report: Report, peers: Sequence[Gpu]) -> dict[str, tuple[float, float, float]]:
@@ -178,29 +152,27 @@ def _slow_ranks(report: Report) -> Iterator[Finding]:
 
 def _throttled(report: Report) -> Iterator[Finding]:
     for gpu in report.gpus:
-        if gpu.throttled_share >= _THROTTLED_SHARE and gpu.throttled_readings >= _THROTTLED_READINGS:
-            yield Finding("throttling", gpu.throttled_share, [gpu])
+        if gpu.readings.throttled_share >= _THROTTLED_SHARE and gpu.readings.throttled >= _THROTTLED_READINGS:
+            yield Finding("throttling", gpu.readings.throttled_share, [gpu])
 
 
 def _outside_steps(report: Report) -> Iterator[Finding]:
     run = report.run
-    outside = [part for part in report.parts if part.kind not in ("steps", "stepless_gpus")]
-    if not run.split or not run.total_energy_j or not outside or run.total_has_gaps:  # unmeasured steps look like none
+    if not run.split or not run.total_energy_j or run.total_has_gaps:  # unmeasured steps look like none
         return
     expected_j = report.warmup_j
     if not run.finished:
         last = report.working[-1][1]
         expected_j += report.joules_until(last + _UNWRITTEN_S) - report.joules_until(last)
-    outside_j = sum(part.energy_j for part in outside)
+    outside_j = sum(part.energy_j for part in report.parts if part.is_outside_steps)
     if outside_j - expected_j >= _OUTSIDE_SHARE * run.total_energy_j:
-        largest_first = sorted(outside, key=lambda part: -part.energy_j)
-        yield OutsideSteps("outside_steps", outside_j / run.total_energy_j, [], largest_first)
+        yield Finding("outside_steps", outside_j / run.total_energy_j, [])
 
 
 def _drift(report: Report) -> Iterator[Finding]:
     drift = report.steps.drift
     if drift and abs(change := drift.last_j / drift.first_j - 1) >= _DRIFT:
-        yield Drifted("drift", change, [], drift)
+        yield Finding("drift", change, [])
 
 
 def _outliers(report: Report) -> Iterator[Finding]:

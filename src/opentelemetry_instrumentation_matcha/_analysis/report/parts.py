@@ -9,7 +9,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, OTHER_PHASES
-from ..details import SpanLog
 from ..process import Process
 from ..summary import RunSummary
 from .gpus import Gpu
@@ -32,12 +31,21 @@ class Part(NamedTuple):
     parts: Sequence[Part] = ()
     relative_error: float | None = None
 
+    @property
+    def is_outside_steps(self) -> bool:
+        """Whether it was used at other times than the steps, as opposed to in them or beside them."""
+        return self.kind not in ("steps", "stepless_gpus")
+
 
 class _Span(NamedTuple):
     start: float
     end: float
     name: str
     energy_j: float
+
+    @property
+    def middle(self) -> float:
+        return (self.start + self.end) / 2
 
 
 def parts_of(run: RunSummary, processes: Sequence[Process], gpus: Sequence[Gpu]) -> list[Part]:
@@ -47,14 +55,12 @@ def parts_of(run: RunSummary, processes: Sequence[Process], gpus: Sequence[Gpu])
         return []
     if run.total_is_from_steps:
         return [Part("steps", "steps", total_j, _phases(run, total_j))]
-    if not split:
-        return _filled(total_j, _named(_sums(_outside_steps(run, processes))), "the rest") or [
-            Part("other", "the whole run", total_j)
-        ]
-    begun = run.steps.measured_from if split.startup_j is not None else -math.inf
     outside = _outside_steps(run, processes)
-    early = _named(_sums(span for span in outside if (span.start + span.end) / 2 < begun))
-    late = _named(_sums(span for span in outside if (span.start + span.end) / 2 >= begun))
+    if not split:
+        return _filled(total_j, _span_parts(outside), "the rest") or [Part("other", "the whole run", total_j)]
+    begun = run.steps.measured_from if split.startup_j is not None else -math.inf
+    early = _span_parts(span for span in outside if span.middle < begun)
+    late = _span_parts(span for span in outside if span.middle >= begun)
     # The start-up is estimated, so it gives way to spans that were measured.
     startup_j, shortfall_j = split.startup_j or 0.0, sum(part.energy_j for part in late) - split.rest_j
     moved_j = min(startup_j, max(0.0, shortfall_j)) if run.finished else 0.0
@@ -96,7 +102,7 @@ def _filled(whole_j: float, parts: Sequence[Part], remainder: str) -> list[Part]
     return [*parts, Part("other", remainder, whole_j - parts_j)]
 
 
-def _named(sums: Mapping[str, float], kind: str = "span") -> list[Part]:
+def _named(sums: Mapping[str, float], kind: str) -> list[Part]:
     """Makes parts of the largest sums, in the order in which they first came."""
     kept = set(sorted(sums, key=lambda name: (name not in _OWN_KINDS, -sums[name]))[:_MOST_NAMES])
     return [
@@ -104,11 +110,11 @@ def _named(sums: Mapping[str, float], kind: str = "span") -> list[Part]:
     ]
 
 
-def _sums(spans: Iterable[_Span]) -> dict[str, float]:
+def _span_parts(spans: Iterable[_Span]) -> list[Part]:
     sums: dict[str, float] = collections.defaultdict(float)
     for span in spans:
         sums[span.name] += span.energy_j
-    return sums
+    return _named(sums, "span")
 
 
 def _phases(run: RunSummary, steps_j: float) -> list[Part]:
@@ -149,30 +155,26 @@ def _outside_steps(run: RunSummary, processes: Sequence[Process]) -> list[_Span]
     for process in processes:
         stepping = [process] if process.step_ends else leads
         for index, log in process.spans.items():
-            spans = (span for span in _spans(log) if not any(_meets_a_step(span, one) for one in stepping))
-            by_gpu[process.gpu_key(index)] += spans
+            for span in map(_Span, log.starts, log.ends, log.names, log.energy_j):
+                if not any(_meets_a_step(span, one) for one in stepping):
+                    by_gpu[process.gpu_key(index)].append(span)
     return [span for spans in by_gpu.values() for span in _outermost(spans)]
 
 
 def _meets_a_step(span: _Span, process: Process) -> bool:
-    """Tells whether either contains the other's middle, which clocks that differ a little do not bring about."""
+    """Tells whether a span or a step holds the other's middle. A slight overlap may be only a difference of clocks."""
     ends, seconds = process.step_ends, process.step_seconds
     first = bisect.bisect_right(ends, span.start)
-    middle = (span.start + span.end) / 2
     return any(
-        span.start < ends[row] - seconds[row] / 2 < span.end or ends[row] - seconds[row] < middle < ends[row]
+        span.start < ends[row] - seconds[row] / 2 < span.end or ends[row] - seconds[row] < span.middle < ends[row]
         for row in range(first, min(first + 2, len(ends)))
     )
 
 
-def _spans(log: SpanLog) -> Iterator[_Span]:
-    return map(_Span, log.starts, log.ends, log.names, log.energy_j)
-
-
 def _outermost(spans: Iterable[_Span]) -> Iterator[_Span]:
-    """Counts each span for the time that no earlier one has. One round an evaluation or checkpoint gives way."""
+    """Counts each span for the time not yet covered. One that holds an evaluation or checkpoint is dropped."""
     ordered = sorted(spans, key=lambda span: (span.start, -span.end))
-    middles = [(span.start + span.end) / 2 for span in ordered if span.name in _OWN_KINDS]
+    middles = [span.middle for span in ordered if span.name in _OWN_KINDS]
     reached = -math.inf
     for span in ordered:
         wraps = bisect.bisect(middles, span.start) < bisect.bisect(middles, span.end) and span.name not in _OWN_KINDS

@@ -75,8 +75,8 @@ def _gpu(gpu: Gpu) -> dict[str, object]:
         "working_power_w": _significant(gpu.power_w),
         "deviation_pct": None if gpu.deviation is None else round(100 * gpu.deviation, 1) + 0.0,
         "peak_power_w": gpu.peak_power_w,
-        "utilization": _significant(gpu.utilization),
-        "max_temperature_c": gpu.max_temperature_c,
+        "utilization": _significant(gpu.readings.utilization),
+        "max_temperature_c": gpu.readings.max_temperature_c,
     }
 
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from ..._analysis.report.curves import Curve, batches, windows_of
 from ..._analysis.report.gpus import Gpu
 from ..._analysis.report.model import Report
+from ..._analysis.report.series import Curve, batches, windows_of
 from .. import figures
 from ..document import (
     ALARM,

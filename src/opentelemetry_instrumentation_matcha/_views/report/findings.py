@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ..._analysis.peers import IDLE_UTILIZATION
-from ..._analysis.report.findings import Drifted, Finding, LowPower, MoreOfAKind, OddPower, OutsideSteps, SlowRank
+from ..._analysis.peers import IDLE_UTILIZATION, median_gpu
+from ..._analysis.report.findings import Finding, MoreOfAKind, OddPower, SlowRank
 from ..._analysis.report.gpus import Gpu
 from ..._analysis.report.model import Report
+from ..._analysis.report.series import Drift
 from ..._messages import counted
 from ..figures import clip, duration, energy, listed, percent, power
 
@@ -51,12 +52,13 @@ def describe(finding: Finding, report: Report) -> Description:
             return _slow_rank(finding)
         case Finding(kind="throttling"):
             return _throttled(finding.gpus[0])
-        case OutsideSteps():
-            uses = listed([f"{energy(part.energy_j)} to {clip(part.name, 40)}" for part in finding.parts[:3]])
+        case Finding(kind="outside_steps"):
+            parts = sorted((part for part in report.parts if part.is_outside_steps), key=lambda part: -part.energy_j)
+            uses = listed([f"{energy(part.energy_j)} to {clip(part.name, 40)}" for part in parts[:3]])
             evidence = f"Of {energy(report.run.total_energy_j)}, the run gave {uses}."
             return Description(f"{percent(finding.share)} of the energy went outside steps", evidence)
-        case Drifted():
-            return _drifted(finding)
+        case Finding(kind="drift") if drift := report.steps.drift:
+            return _drifted(finding, drift)
         case _:
             return _outliers(finding, report)
 
@@ -67,10 +69,9 @@ def _name(gpu: Gpu) -> str:
 
 def _idle(finding: Finding, work: str) -> Description:
     (gpu,) = finding.gpus
-    if isinstance(finding, LowPower):
-        evidence = (
-            f"It drew {power(gpu.power_w)} during {work}, against {power(finding.busiest_w)} for the busiest GPU."
-        )
+    if gpu.readings.idle_share is None:
+        busiest = power(gpu.busiest_power_w)
+        evidence = f"It drew {power(gpu.power_w)} during {work}, against {busiest} for the busiest GPU."
     else:
         evidence = f"Its utilisation was under {IDLE_UTILIZATION:.0%} for {finding.share:.0%} of {work}"
         evidence += f", and it drew {power(gpu.power_w)} on average." if gpu.power_w else "."
@@ -80,14 +81,15 @@ def _idle(finding: Finding, work: str) -> Description:
 
 def _odd_power(finding: OddPower, work: str) -> Description:
     (gpu,) = finding.gpus
-    reference = "the median GPU" if finding.compared_gpus > 2 else "the other GPU"
+    reference = "the median GPU" if len(finding.peers) > 2 else "the other GPU"
     when = f"during {work}" if finding.share_of_time is None else f"for {percent(finding.share_of_time)} of {work}"
     evidence = (
         f"It drew {percent(abs(finding.share))} {'less' if finding.share < 0 else 'more'} power than {reference} "
         f"{when}: {power(finding.power_w)} against {power(finding.median_w)}."
     )
-    if gpu.power_limit_w and finding.median_limit_w and gpu.power_limit_w < finding.median_limit_w:
-        evidence += f" Its power limit is {power(gpu.power_limit_w)}, against {power(finding.median_limit_w)}."
+    limit_w, median_w = gpu.readings.power_limit_w, median_gpu(peer.readings.power_limit_w for peer in finding.peers)
+    if limit_w and median_w and limit_w < median_w:
+        evidence += f" Its power limit is {power(limit_w)}, against {power(median_w)}."
     return Description(f"{_name(gpu)} is a straggler", evidence)
 
 
@@ -102,17 +104,17 @@ def _slow_rank(finding: SlowRank) -> Description:
 
 
 def _throttled(gpu: Gpu) -> Description:
-    causes = listed(list(dict.fromkeys(_THROTTLE_CAUSES[reason] for reason in gpu.throttle_reasons)))
-    hottest = "" if gpu.max_temperature_c is None else f", and it reached {gpu.max_temperature_c:.0f} °C"
+    readings = gpu.readings
+    causes = listed(list(dict.fromkeys(_THROTTLE_CAUSES[reason] for reason in readings.throttle_reasons)))
+    hottest = "" if readings.max_temperature_c is None else f", and it reached {readings.max_temperature_c:.0f} °C"
     return Description(
         f"{_name(gpu)} was throttled by {causes}",
-        f"Its clocks were held down for {percent(gpu.throttled_share)} of the run "
-        f"({', '.join(gpu.throttle_reasons)}){hottest}.",
+        f"Its clocks were held down for {percent(readings.throttled_share)} of the run "
+        f"({', '.join(readings.throttle_reasons)}){hottest}.",
     )
 
 
-def _drifted(finding: Drifted) -> Description:
-    drift = finding.drift
+def _drifted(finding: Finding, drift: Drift) -> Description:
     return Description(
         f"Energy per step drifted {'up' if finding.share > 0 else 'down'} by {percent(abs(finding.share))}",
         f"A step took {energy(drift.first_j)} and {duration(drift.first_s)} in the first fifth of the run, "

@@ -361,8 +361,8 @@ def _gpu_table(report: Report, marks: Mapping[str, str], most: int) -> Table:
             figures.power(gpu.power_w),
             figures.percent(gpu.deviation, "+"),
             figures.power(gpu.peak_power_w),
-            figures.percent(gpu.utilization),
-            figures.formatted(gpu.max_temperature_c, "{:.0f} °C"),
+            figures.percent(gpu.readings.utilization),
+            figures.formatted(gpu.readings.max_temperature_c, "{:.0f} °C"),
             figures.energy(rank.energy_per_step_j if rank else None),
             figures.duration(rank.seconds_per_step if rank else None),
         ]
