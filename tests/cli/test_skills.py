@@ -12,11 +12,12 @@ from pathlib import Path
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
-from opentelemetry_instrumentation_matcha._cli import main, skills
+from opentelemetry_instrumentation_matcha import _skill
+from opentelemetry_instrumentation_matcha._cli import main
 from opentelemetry_instrumentation_matcha.testing import simulate
 from support.jobs import BIN, ROOT
 
-SKILL = skills._PACKAGED.read_text()
+SKILL = _skill.PACKAGED.read_text()
 BLOCKS = re.findall(r"^```(\w*)\n(.*?)^```$", SKILL, re.DOTALL | re.MULTILINE)
 COMMANDS = [line for language, block in BLOCKS if language == "sh" for line in block.splitlines()]
 COPIES = [f"{agent}/skills/matcha-energy/SKILL.md" for agent in (".agents", ".claude")]
@@ -63,7 +64,7 @@ def older(install, tmp_path, monkeypatch):
     """The copies that an earlier release left."""
     (packaged := tmp_path / "older.md").write_text(SKILL.replace("one change", "a change"))
     with monkeypatch.context() as earlier:
-        earlier.setattr(skills, "_PACKAGED", packaged)
+        earlier.setattr(_skill, "PACKAGED", packaged)
         install()
     return [tmp_path / copy for copy in COPIES]
 
@@ -80,7 +81,7 @@ def test_it_installs_for_both_kinds_of_agent_and_then_changes_nothing(install, t
 def test_the_packaged_skill_and_its_copies_are_valid(install, tmp_path):
     skills_ref = pytest.importorskip("skills_ref", reason="it needs Python 3.11")
     install()
-    for path in (skills._PACKAGED, *(tmp_path / copy for copy in COPIES)):
+    for path in (_skill.PACKAGED, *(tmp_path / copy for copy in COPIES)):
         assert skills_ref.validate(path.parent) == []
 
 
@@ -128,11 +129,11 @@ def test_links_stay_links(install, older, tmp_path):
     older[0].rename(elsewhere := tmp_path / "dotfiles.md")
     older[0].symlink_to(elsewhere)
     older[1].unlink()
-    older[1].symlink_to(skills._PACKAGED)
+    older[1].symlink_to(_skill.PACKAGED)
     assert re.findall("is (up.*)", install()) == ["updated", "up to date"]
     assert all(path.is_symlink() for path in older)
     assert elsewhere.read_text().startswith(SKILL)
-    assert skills._PACKAGED.read_text() == SKILL
+    assert _skill.PACKAGED.read_text() == SKILL
 
 
 def test_another_folder_can_be_named_and_a_blocked_target_stops_no_other(install, tmp_path):

@@ -3,26 +3,16 @@
 from __future__ import annotations
 
 import argparse
-import hashlib
 import os
-import re
 from pathlib import Path
 
-from .._files import FileError, open_text, replace_file
-from .._messages import CommandError, say
-
-_SKILL = Path("matcha-energy", "SKILL.md")
-_TARGETS = (Path(".agents", "skills"), Path(".claude", "skills"))
-_PACKAGED = Path(__file__).parents[1] / _TARGETS[0] / _SKILL
-_MOST_BYTES = 2**20  # far more than any copy of ours, so that a larger file need not be read
-# A copy ends with a digest of the rest, so that any release can tell whether any other's has been edited.
-_FOOTER = "\n<!-- matcha skills install keeps this file current until it is edited. sha256:{} -->\n"
-_WITH_FOOTER = re.compile(r"(.*)\n<!-- matcha [^\n]* sha256:([0-9a-f]{64}) -->\s*", re.DOTALL)
+from .._messages import CommandError
+from .._skill import FOLDERS, install_skill
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's arguments."""
-    summary = f"Put the skill in {' and '.join(map(str, _TARGETS))}, overwriting no edited file"
+    summary = f"Put the skill in {' and '.join(map(str, FOLDERS))}, overwriting no edited file"
     actions = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     install = actions.add_parser("install", help=summary, description=summary)
     install.add_argument(
@@ -40,48 +30,4 @@ def run(arguments: argparse.Namespace) -> int:
     project = os.path.expanduser(arguments.project)  # noqa: PTH111  Path's raises for an unknown user
     if not os.path.isdir(project):  # noqa: PTH112
         raise CommandError(f"{project} is not a folder")
-    try:
-        skill = _PACKAGED.read_text(encoding="utf-8")
-    except OSError as error:
-        raise CommandError(f"cannot read {_PACKAGED} ({error.strerror}); install the package again") from error
-    status = 0
-    for path in (Path(project, target, _SKILL) for target in _TARGETS):
-        try:
-            say(f"{path} {_install(skill, path)}")
-        except OSError as error:
-            say(f"cannot install {path}: {error.strerror}")
-            status = 1
-        except FileError as error:
-            say(f"cannot install {error}")
-            status = 1
-    return status
-
-
-def _install(skill: str, path: Path) -> str:
-    """Installs or updates one copy, and says what became of it."""
-    copy = (skill + _FOOTER.format(_digest(skill))).encode()
-    if not os.path.lexists(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        replace_file(path, copy)
-        return "is installed"
-    found = _text_of(path)
-    parts = _WITH_FOOTER.fullmatch(found)
-    unedited = parts[1] if parts and parts[2] == _digest(parts[1]) else None
-    if skill in (unedited, found):  # a link to the packaged file has no footer
-        return "is up to date"
-    if unedited is None:
-        return "has been edited, so it is left as it is; to get this version, move it away and run this again"
-    replace_file(path.resolve(), copy)
-    return "is updated"
-
-
-def _text_of(path: Path) -> str:
-    """Reads a copy as text, so that the encoding and line endings that git or an editor gave it are no edit."""
-    if not path.is_file() or path.stat().st_size > _MOST_BYTES:
-        return ""
-    with open_text(path) as text:
-        return text.read()
-
-
-def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode()).hexdigest()
+    return 0 if install_skill(Path(project)) else 1
