@@ -25,20 +25,9 @@ _LOWER_WINS = ("loss", "time", "ms", "latency")
 _HIGHER_WINS = ("acc", "mfu", "throughput", "tokens")
 _SMALLEST_DEVIATION_PCT = 1.0  # a change relative to less than this is noise
 _GPU_MODEL = re.compile(r"\b(RTX ?\d{4}\w*|(G[BH]|MI|[ABHLPTV])\d{1,4}[AGSX]?)\b")
-_TOO_FEW = f"too few steps to tell (it takes {MIN_STEPS} steps in {BATCHES} records)"
 
 _Row = str | list[str]  # a heading or a blank line, or a label and its cells
 _Choice = Callable[[list[float]], float]
-
-_THREE_PARTS: dict[str, Callable[[Split], float]] = {
-    "  start-up": lambda split: split.startup_j or 0.0,
-    "  in steps": lambda split: split.steps_j,
-    "  the rest": lambda split: split.rest_j,
-}
-_TWO_PARTS: dict[str, Callable[[Split], float]] = {
-    "  in steps": lambda split: split.steps_j,
-    "  outside steps": lambda split: (split.startup_j or 0.0) + split.rest_j,
-}
 
 
 class _Figure(NamedTuple):
@@ -195,14 +184,17 @@ def _deviations(runs: Sequence[RunSummary]) -> list[_Figure]:
 
 def _split(runs: Sequence[RunSummary]) -> list[tuple[str, list[_Figure]]]:
     """Splits the totals in three parts if every run has them, so that a row means the same in each column."""
-    splits = [run.split for run in runs]
-    if not any(splits):
-        return []
-    in_three = all(split.startup_j is not None for split in splits if split)
-    return [
-        (label, [_Figure(round(part(split), 1) if split else None) for split in splits])
-        for label, part in (_THREE_PARTS if in_three else _TWO_PARTS).items()
-    ]
+    in_three = all(run.split.startup_j is not None for run in runs if run.split)
+
+    def parts(split: Split) -> dict[str, float]:
+        startup_j = split.startup_j or 0.0
+        if in_three:
+            return {"  start-up": startup_j, "  in steps": split.steps_j, "  the rest": split.rest_j}
+        return {"  in steps": split.steps_j, "  outside steps": startup_j + split.rest_j}
+
+    columns = [parts(run.split) if run.split else {} for run in runs]
+    labels = max(columns, key=len)
+    return [(label, [_Figure(round(one[label], 1) if one else None) for one in columns]) for label in labels]
 
 
 def _texts(values: Sequence[_Figure], show: Callable[[float], str]) -> list[str]:
@@ -244,20 +236,15 @@ def _sweep_changes(runs: Sequence[RunSummary]) -> list[list[str]]:
     if all(change.energy_per_step_pct is None for change in changes):
         return []
     answers = {True: "yes", False: "no", None: "too few steps"}
-    return [
-        ["  change", UNKNOWN, *(_percent(one.energy_per_step_pct) or UNKNOWN for one in changes)],
-        [
-            "  beyond noise",
-            UNKNOWN,
-            *(UNKNOWN if one.energy_per_step_pct is None else answers[one.stands_out] for one in changes),
-        ],
-    ]
+    amounts = [_percent(one.energy_per_step_pct) or UNKNOWN for one in changes]
+    verdicts = [UNKNOWN if one.energy_per_step_pct is None else answers[one.stands_out] for one in changes]
+    return [["  change", UNKNOWN, *amounts], ["  beyond noise", UNKNOWN, *verdicts]]
 
 
 def _verdict(change: Change) -> str:
     opening = f"change per step: {_percent(change.energy_per_step_pct)}"
     if change.noise_pct is None:
-        return f"{opening}, with {_TOO_FEW}"
+        return f"{opening}, with too few steps to tell (it takes {MIN_STEPS} steps in {BATCHES} records)"
     finding = "stands out from" if change.stands_out else "is within"
     return f"{opening}, which {finding} the step-to-step noise of ±{change.noise_pct:.1f}%"
 

@@ -18,7 +18,7 @@ import html
 import io
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from .._messages import printable
 from .figures import UNKNOWN
@@ -88,17 +88,21 @@ class Block(abc.ABC):
 
 
 class Group(Block):
-    """Blocks that follow each other with no blank line. None stands for a block that is left out."""
+    """Blocks that follow each other with no blank line. None stands for a block that is left out.
 
-    def __init__(self, *blocks: Block | None) -> None:
-        self.blocks = [block for block in blocks if block]
+    A page keeps them together in `element` if there is one, such as `div.pair`, for its style sheet to arrange.
+    """
+
+    def __init__(self, *blocks: Block | None, element: str = "") -> None:
+        self.blocks, self.element = [block for block in blocks if block], element
 
     def lines(self, width: int) -> Iterator[Line]:
         for block in self.blocks:
             yield from block.lines(width)
 
     def html(self) -> Markup:
-        return joined(*(block.html() for block in self.blocks))
+        body = joined(*(block.html() for block in self.blocks))
+        return tag(self.element, body) if self.element else body
 
 
 class Document(Group):
@@ -118,10 +122,13 @@ class Indented(Group):
 
 
 class Section(Group):
-    """A heading and the blocks under it, which is a card on a page. It is left out if they show nothing."""
+    """A heading and the blocks under it, left out if they show nothing.
 
-    def __init__(self, heading: str, *blocks: Block | None) -> None:
-        super().__init__(*blocks)
+    On a page it is a card, unless it has an `element` of its own, which takes the place of the card and the heading.
+    """
+
+    def __init__(self, heading: str, *blocks: Block | None, element: str = "") -> None:
+        super().__init__(*blocks, element=element)
         self.heading = heading
 
     def lines(self, width: int) -> Iterator[Line]:
@@ -131,33 +138,28 @@ class Section(Group):
 
     def html(self) -> Markup:
         body = Group(*sorted(self.blocks, key=lambda block: not isinstance(block, Caption))).html()
+        if self.element:
+            return body and tag(self.element, body)
         return body and tag("section.card", Heading(self.heading).html(), body)
 
 
-class Element(Document):
-    """Blocks that a page keeps together in one element, such as `div.pair`, for its style sheet to arrange."""
-
-    def __init__(self, element: str, *blocks: Block | None) -> None:
-        super().__init__(*blocks)
-        self._element = element
-
-    def html(self) -> Markup:
-        return tag(self._element, super().html())
-
-
+@dataclass(frozen=True)
 class Custom(Block):
-    """A block that is drawn by a function for each medium. Without one of them, it is absent from that medium."""
+    """A block that differs between the media, and is absent from one for which it has nothing.
 
-    def __init__(
-        self, *, lines: Callable[[int], Iterable[Line]] | None = None, html: Callable[[], Markup] | None = None
-    ) -> None:
-        self._lines, self._html = lines, html
+    Each is given as a block, or as a function that draws it when it is needed.
+    """
+
+    terminal: Block | Callable[[int], Iterable[Line]] | None = None
+    page: Block | Markup | Callable[[], Markup] | None = None
 
     def lines(self, width: int) -> Iterable[Line]:
-        return self._lines(width) if self._lines else ()
+        return self.terminal(width) if callable(self.terminal) else Group(self.terminal).lines(width)
 
     def html(self) -> Markup:
-        return self._html() if self._html else Markup()
+        if isinstance(self.page, Markup):
+            return self.page
+        return self.page() if callable(self.page) else Group(self.page).html()
 
 
 class Lines(Block):
@@ -179,6 +181,7 @@ class Paragraph(Block):
 
     words: str
     style: str = ""
+    element: str = "p"
 
     def lines(self, width: int) -> Iterator[Line]:
         from rich.text import Text
@@ -187,7 +190,7 @@ class Paragraph(Block):
         return ([Span(line.plain.rstrip(), self.style)] for line in wrapped)
 
     def html(self) -> Markup:
-        return tag("p", self.words) if self.words else Markup()
+        return tag(self.element, self.words) if self.words else Markup()
 
 
 @dataclass(frozen=True)
@@ -195,9 +198,7 @@ class Heading(Paragraph):
     """The title of what follows."""
 
     style: str = STRONG
-
-    def html(self) -> Markup:
-        return tag("h2", self.words)
+    element: str = "h2"
 
 
 @dataclass(frozen=True)
@@ -205,9 +206,7 @@ class Caption(Paragraph):
     """Small print that explains a section. A page puts it straight under the heading."""
 
     style: str = FAINT
-
-    def html(self) -> Markup:
-        return tag("p.caption", self.words) if self.words else Markup()
+    element: str = "p.caption"
 
 
 @dataclass(frozen=True)
@@ -236,6 +235,8 @@ class Row(NamedTuple):
     mark: str = ""  # a word or two on what is wrong with this row
     full_name: str = ""  # of its first cell, which a page shows under the pointer
     colour: str = ""  # of its dot and its bar on a page
+    remark: str = ""  # follows it in a terminal, faintly
+    role: Literal["", "inner", "sum"] = ""  # an inner row is a part of the one above
 
 
 @dataclass(frozen=True)
@@ -249,6 +250,7 @@ class Table(Block):
     optional: Sequence[str] = ()  # the columns that give way, in this order, where a terminal is too narrow
     bar_after: str = ""  # the column that the bars follow on a page
     bars_in_terminal: bool = False
+    element: str = ""  # on a page, if not a plain table that scrolls sideways
 
     def without(self, *headings: str) -> Table:
         """Returns the table less those columns."""
@@ -264,7 +266,8 @@ class Table(Block):
     def lines(self, width: int) -> Iterator[Line]:
         if not self.rows:
             return
-        texts = aligned([self.headings] * bool(self.headings) + [row.cells for row in self.rows], self.left)
+        cells = [[_GAP * (row.role == "inner") + row.cells[0], *row.cells[1:]] for row in self.rows]
+        texts = aligned([self.headings, *cells] if self.headings else cells, self.left)
         marks = [f"{_GAP}< {row.mark}" if row.mark else "" for row in self.rows]
         room = width - cell_width(texts[0]) - max(map(len, marks))
         if room < 0 and (spare := next((name for name in self.optional if name in self.headings), None)):
@@ -274,15 +277,22 @@ class Table(Block):
             yield [Span(texts.pop(0), FAINT)]
         bar_room = room - len(_GAP) if self.bars_in_terminal and room - len(_GAP) >= _SHORTEST_BAR else 0
         for text, row, mark in zip(texts, self.rows, marks, strict=True):
-            yield [Span(text + mark, ALARM)] if mark else [Span(text + _GAP), Span(bar(row.bar or 0, bar_room), GOOD)]
+            bar = "▇" * round((row.bar or 0) * bar_room)
+            if mark:
+                yield [Span(text + mark, ALARM)]
+            elif row.role == "inner":
+                yield [Span(text + _GAP + bar, FAINT)]
+            else:
+                yield [Span(text + _GAP), Span(row.remark, FAINT) if row.remark else Span(bar, GOOD)]
         yield from self._more().lines(width)
 
     def html(self) -> Markup:
         if not self.rows:
             return Markup()
         headings = self._with_bar([tag("th", heading) for heading in self.headings], tag("th.bar"))
-        table = tag("table", tag("tr", *headings) if headings else None, *map(self._row_html, self.rows))
-        return joined(tag("div.scroll", table), self._more().html())
+        rows = joined(tag("tr", *headings) if headings else None, *map(self._row_html, self.rows))
+        table = tag(self.element, rows) if self.element else tag("div.scroll", tag("table", rows))
+        return joined(table, self._more().html())
 
     def _row_html(self, row: Row) -> Markup:
         name, *others = row.cells
@@ -291,7 +301,7 @@ class Table(Block):
         background = row.colour and f";background:{row.colour}"
         bar = tag("td.bar", tag("i", style=f"width:{row.bar:.1%}{background}") if row.bar else None)
         cells = self._with_bar([first, *(tag("td", cell) for cell in others)], bar)
-        return tag("tr.marked" if row.mark else "tr", *cells)
+        return tag(f"tr.{'marked' if row.mark else row.role}", *cells)
 
     def _with_bar(self, cells: list[Markup], bar: Markup) -> list[Markup]:
         if self.bar_after and self.bar_after in self.headings:
@@ -304,7 +314,7 @@ class Table(Block):
 
 def aligned(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> list[str]:
     """Sets cells in columns, and returns a line for each row. The lines are all of one width."""
-    # rich measures the cells. Its own Table takes 0.2 ms for each, which is seconds for the kernels of one library.
+    # Not rich's Table, which takes 0.2 ms for each cell, and so seconds for the kernels of one library.
     columns = []
     for position, column in enumerate(zip(*rows, strict=True)):
         cells = [printable(cell) for cell in column]
@@ -319,11 +329,6 @@ def cell_width(text: str) -> int:
     from rich.cells import cell_len
 
     return cell_len(text)
-
-
-def bar(share: float, room: int) -> str:
-    """Draws a share of 1 as a bar that would fill `room` columns if it were whole."""
-    return "▇" * round(share * room)
 
 
 def _block(value: str | Block) -> Block:

@@ -1,1 +1,1 @@
-"""Analyses one run in depth for `matcha report`. `model` builds the result, and `findings` judges it."""
+"""Analyses one run in depth for `matcha report`. Start at `model`, which builds the result from the other modules."""

@@ -9,11 +9,14 @@ import collections
 import statistics
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from ..peers import median_gpu, straggles
 from .gpus import Gpu, Rank, by_model
-from .model import Report
 from .series import windows_of
+
+if TYPE_CHECKING:
+    from .model import Report
 
 # These are judgements of what deserves a reader's time. The tests hold healthy, noisy runs below them.
 _PARTLY_IDLE_SHARE, _SHORTEST_IDLE_S = 0.25, 10.0
@@ -98,8 +101,8 @@ def _about_other_gpus(findings: Iterable[Finding], than: Iterable[Finding]) -> I
             yield finding
 
 
-def _idle(report: Report, gpus: Sequence[Gpu]) -> Iterator[Finding]:
-    for gpu in gpus:
+def _idle(report: Report, peers: Sequence[Gpu]) -> Iterator[Finding]:
+    for gpu in peers:
         share, seen_s = gpu.readings.idle_share, report.working_s * (1 - gpu.readings.silent_share)
         if share and (gpu.is_idle or (share >= _PARTLY_IDLE_SHARE and share * seen_s >= _SHORTEST_IDLE_S)):
             yield Finding("idle_gpu", share, [gpu])

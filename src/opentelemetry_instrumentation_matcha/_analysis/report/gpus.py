@@ -44,7 +44,7 @@ class Readings:
         self.silent_share = silent / count if silent >= max(_SILENT_READINGS, _SILENT_SHARE * count) else 0.0
         throttled = [item for state in states for item in state.throttled.items()]
         self.throttle_reasons = sorted(_FAULTY_THROTTLING & {reason for reasons, _ in throttled for reason in reasons})
-        self.throttled = sum(times for reasons, times in throttled if _FAULTY_THROTTLING.intersection(reasons))
+        self.throttled = sum(readings for reasons, readings in throttled if _FAULTY_THROTTLING.intersection(reasons))
         self.throttled_share = self.throttled / count if count else 0.0
 
 

@@ -10,6 +10,7 @@ from ..details import known_sum
 from ..process import Process
 from ..runs import Run
 from ..summary import RunSummary, RunTotal, summarize
+from .findings import findings_of
 from .gpus import gpus_of, ranks_of, working_time
 from .kernels import Kernels
 from .parts import parts_of
@@ -47,8 +48,10 @@ class Report:
         self.parts = parts_of(run, processes, self.gpus)
         self.steps = Steps(run.steps)
         self.losses = losses_of(processes) if self.powers else {}  # since they are shown against energy
+        self.main_loss = next(iter(self.losses.values()), Curve([], []))
         profiled = [process for process in processes if process.kernels.captures]
         self.kernels = Kernels(profiled, run.steps) if profiled else None
+        self.findings = findings_of(self)  # last, since it judges all the rest
 
     def joules_until(self, time: float) -> float:
         """Returns the energy that the run had used by then."""

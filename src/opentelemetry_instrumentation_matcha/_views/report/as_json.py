@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..._analysis.report.findings import Finding, findings_of
+from ..._analysis.report.findings import Finding
 from ..._analysis.report.gpus import Gpu, Rank
 from ..._analysis.report.kernels import Kernels
 from ..._analysis.report.model import Report
@@ -27,7 +27,7 @@ def _report(report: Report) -> dict[str, object]:
         "exit_code": report.exit_code,
         "cost": _significant(report.cost),
         "co2_g": _significant(report.co2_g),
-        "findings": [_finding(finding, report) for finding in findings_of(report)],
+        "findings": [_finding(finding, report) for finding in report.findings],
         "parts": list(map(_part, report.parts)),
         "gpus": list(map(_gpu, report.gpus)),
         "ranks": list(map(_rank, report.ranks)),

@@ -9,7 +9,7 @@ import bisect
 import html
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from ..document import (
     Block,
     Caption,
     Custom,
+    Group,
     Line,
     Markup,
     Paragraph,
@@ -31,9 +32,11 @@ from ..document import (
     Span,
     aligned,
     cell_width,
+    joined,
     tag,
 )
 from ..figures import LEVELS, clip
+from .findings import gpu_marks
 
 MOST_TERMINAL_GPUS = 16  # those of two full hosts
 
@@ -42,7 +45,7 @@ _Json = dict[str, Any]
 _RUN_COLOURS = ("#3d8b4f", "#3b78c4", "#d9922b", "#8e5bbf", "#2aa3a3", "#c75b8f", "#8a7a55", "#667085")
 _GREEN, _BLUE, _RED = _RUN_COLOURS[0], _RUN_COLOURS[1], "#d6453d"
 _MARKED_GPU_COLOURS = (_RED, "#e58a1f", "#b0439b")
-_GPU_COLOURS = ("#3d8b4f", "#3b78c4", "#5aa7a0", "#8fb04a", "#2f6f73", "#7aa2d6", "#6bb87a", "#5b6fa8")
+_GPU_COLOURS = (_GREEN, _BLUE, "#5aa7a0", "#8fb04a", "#2f6f73", "#7aa2d6", "#6bb87a", "#5b6fa8")
 _DASHES = ("solid", "dash", "dot", "dashdot")
 _MOST_GPU_LINES, _MOST_OUTLIERS = 32, 100  # in one plot, which must stay legible
 _OTHER_LINES = 6  # of a run, besides its GPUs': its steps and two losses, each with its mean
@@ -62,69 +65,53 @@ class Charts:
         lines = sum(min(len(report.gpus), _MOST_GPU_LINES) + _OTHER_LINES for report in reports)
         self._points = min(_MOST_POINTS, _PAGE_POINTS // lines)
 
-    def power(self, report: Report, marks: Mapping[str, str]) -> Block:
-        """Returns the section with each GPU's power over time, in which the GPUs that have `marks` stand out."""
-        only_means = report.powers and all(len(power.ends) == 1 for power in report.powers)
-        return Section(
-            "Power over time",
-            Custom(html=Caption("Only the mean of each GPU was recorded.").html) if only_means else None,
-            Custom(lines=partial(_power_lines, report, marks), html=partial(self._power_plot, report, marks)),
-        )
+    def power(self, report: Report) -> Block:
+        """Returns the chart of each GPU's power over time, in which the GPUs that a finding names stand out."""
+        return Custom(partial(_power_lines, report), partial(self._power_plot, report))
 
     def steps(self, report: Report) -> Block:
         """Returns the chart of a run's energy per step."""
-        return Custom(lines=partial(_step_lines, report.steps.curve), html=partial(self._step_plot, report))
+        return Custom(partial(_step_lines, report.steps.curve), partial(self._step_plot, report))
 
     def losses(self, report: Report) -> Block:
         """Returns the chart of a run's losses against the energy that it had used."""
-        return Custom(lines=partial(_loss_lines, report), html=partial(self._loss_plot, report))
+        return Custom(partial(_loss_lines, report), partial(self._loss_plot, report))
 
-    def overlaid_power(self) -> Block:
-        """Returns the section with the total power of each run. Only a page has it."""
+    def overlaid(self) -> Block:
+        """Returns the sections whose charts have a line for each run. A terminal has only the energy per step."""
+        power = Section("Power over time", Custom(page=self._overlaid_power))
+        steps = Section("Energy per step", Custom(page=self._overlaid_steps))
+        losses = Section("Loss against energy", Custom(page=self._overlaid_losses))
+        return Custom(_overlaid_step_rows(self._reports), Group(power, Group(steps, losses, element="div.pair")))
 
-        def plot() -> Markup:
-            unit, size = _time_unit(max(report.span[1] - report.span[0] for report in self._reports))
-            return self._plot(self._overlay(map(self._total_power, self._reports), size), f"time ({unit})", "W")
+    def _overlaid_power(self) -> Markup:
+        unit, size = _time_unit(max(report.span[1] - report.span[0] for report in self._reports))
+        lines = self._overlay(map(self._total_power, self._reports), size)
+        return self._plot(lines, f"time ({unit})", "W", caption="Summed over each run's GPUs.")
 
-        return _page_section("Power over time", "Summed over each run's GPUs.", plot)
+    def _overlaid_steps(self) -> Markup:
+        return self._plot(self._overlay(one.steps.curve.thinned(self._points) for one in self._reports), "step", "J")
 
-    def overlaid_steps(self) -> Block:
-        """Returns the section with the energy per step of each run."""
+    def _overlaid_losses(self) -> Markup:
+        unit, size = figures.energy_unit(max(report.run.total_energy_j or 0.0 for report in self._reports))
+        points = min(self._points, 2 * _MEAN_POINTS)
+        lines = self._overlay((one.against_energy(one.main_loss.averaged(points)) for one in self._reports), size)
+        return self._plot(lines, f"energy used ({unit})", caption="Lower and further left is better.")
 
-        def plot() -> Markup:
-            return self._plot(
-                self._overlay(one.steps.curve.thinned(self._points) for one in self._reports), "step", "J"
-            )
-
-        return Custom(
-            lines=partial(_overlaid_step_lines, self._reports), html=_page_section("Energy per step", "", plot).html
-        )
-
-    def overlaid_losses(self) -> Block:
-        """Returns the section with the first loss of each run. Only a page has it."""
-
-        def curve(report: Report) -> Curve:
-            loss = next(iter(report.losses.values()), Curve([], []))
-            return report.against_energy(loss.averaged(min(self._points, 2 * _MEAN_POINTS)))
-
-        def plot() -> Markup:
-            unit, size = figures.energy_unit(max(report.run.total_energy_j or 0.0 for report in self._reports))
-            return self._plot(self._overlay(map(curve, self._reports), size), f"energy used ({unit})")
-
-        return _page_section("Loss against energy", "Lower and further left is better.", plot)
-
-    def _power_plot(self, report: Report, marks: Mapping[str, str]) -> Markup:
-        start, end = report.span
+    def _power_plot(self, report: Report) -> Markup:
+        (start, end), marks = report.span, gpu_marks(report)
         unit, size = _time_unit(end - start)
         plain, marked, lines = itertools.cycle(_GPU_COLOURS), itertools.cycle(_MARKED_GPU_COLOURS), []
-        for order, gpu in enumerate(notable_gpus(report, marks, _MOST_GPU_LINES)):
+        for order, gpu in enumerate(notable_gpus(report, _MOST_GPU_LINES)):
             if gpu.power:
                 mark = marks.get(gpu.key)
                 name = clip(gpu.label, 28) + (f" ({mark})" if mark else "")
                 line = _line(name, gpu.power.curve(start, self._points), next(marked if mark else plain), size)
                 line["line"]["width"] = 2.4 if mark else 1.2
                 lines.append(line | {"legendrank": order, "zorder": int(bool(mark))})
-        return self._plot(lines, f"time ({unit})", "W", range=[0, (end - start) / size])
+        has_only_means = all(len(power.ends) == 1 for power in report.powers)
+        caption = "Only the mean of each GPU was recorded." if has_only_means else ""
+        return self._plot(lines, f"time ({unit})", "W", caption, range=[0, (end - start) / size])
 
     def _step_plot(self, report: Report) -> Markup:
         lines = _with_trend("per step", self._shortened(report.steps.curve), _GREEN)
@@ -140,7 +127,7 @@ class Charts:
             lines += _with_trend(clip(name, 40), map(report.against_energy, self._shortened(curve)), colour, size)
         return self._plot(lines, f"energy used ({unit})")
 
-    def _plot(self, lines: list[_Json], x_title: str, y_unit: str = "", **x_axis: object) -> Markup:
+    def _plot(self, lines: list[_Json], x_title: str, y_unit: str = "", caption: str = "", **x_axis: object) -> Markup:
         """Returns the element that page.js draws the lines in. A y axis that has a unit begins at 0."""
         if not lines:
             return Markup()
@@ -149,7 +136,7 @@ class Charts:
             "yaxis": {"ticksuffix": y_unit and f" {y_unit}", "rangemode": "tozero" if y_unit else "normal"},
         }
         self.plots[name := f"chart{len(self.plots)}"] = {"data": lines, "layout": axes}
-        return tag("div.chart", id=name)
+        return joined(Caption(caption).html(), tag("div.chart", id=name))
 
     def _overlay(self, curves: Iterable[Curve], x_size: float = 1.0) -> list[_Json]:
         lines = []
@@ -179,24 +166,15 @@ def run_colour(position: int) -> str:
     return _RUN_COLOURS[position % len(_RUN_COLOURS)]
 
 
-def notable_gpus(report: Report, marks: Mapping[str, str], most: int) -> list[Gpu]:
+def notable_gpus(report: Report, most: int) -> list[Gpu]:
     """Returns all GPUs, or those with a mark and then those furthest from the median, in their usual order."""
+    marks = gpu_marks(report)
     ranked = sorted(report.gpus, key=lambda gpu: (gpu.key not in marks, -abs(gpu.deviation or 0)))
     kept = {gpu.key for gpu in ranked[:most]}
     return [gpu for gpu in report.gpus if gpu.key in kept]
 
 
 # On a page
-
-
-def _page_section(heading: str, caption: str, plot: Callable[[], Markup]) -> Block:
-    """Returns a section that only a page has, and only if its plot has something to show."""
-
-    def section() -> Markup:
-        drawn = plot()
-        return drawn and Section(heading, Caption(caption), Custom(html=lambda: drawn)).html()
-
-    return Custom(html=section)
 
 
 def _with_trend(name: str, curves: Iterable[Curve], colour: str, x_size: float = 1.0) -> list[_Json]:
@@ -231,15 +209,15 @@ def _short(value: float, digits: int) -> float:
 # In a terminal
 
 
-def _power_lines(report: Report, marks: Mapping[str, str], width: int) -> Iterator[Line]:
-    gpus = [(gpu, gpu.power) for gpu in notable_gpus(report, marks, MOST_TERMINAL_GPUS) if gpu.power]
+def _power_lines(report: Report, width: int) -> Iterator[Line]:
+    gpus = [(gpu, gpu.power) for gpu in notable_gpus(report, MOST_TERMINAL_GPUS) if gpu.power]
     if not any(len(power.ends) > 1 for _, power in gpus):
         return
     labels, margin = _row_labels(clip(gpu.label, 28) for gpu, _ in gpus)
     start, end = report.span
     columns = windows_of(start, end, width - margin)
     rows = [[power.mean_w([column]) for column in columns] for _, power in gpus]
-    top = max(watts or 0.0 for row in rows for watts in row)
+    top, marks = max(watts or 0.0 for row in rows for watts in row), gpu_marks(report)
     for (gpu, _), label, row in zip(gpus, labels, rows, strict=True):
         yield [label, Span(_sparkline(row, top), ALARM if gpu.key in marks else GOOD)]
     yield _axis(margin, width, "0 s", figures.duration(end - start), middle=f"0 to {figures.power(top)}")
@@ -267,10 +245,10 @@ def _loss_lines(report: Report, width: int) -> Iterator[Line]:
         yield from Paragraph(f"{clip(name, 40)}: {', then '.join(dict.fromkeys(points))}.").lines(width)
 
 
-def _overlaid_step_lines(reports: Sequence[Report], width: int) -> Iterable[Line]:
+def _overlaid_step_rows(reports: Sequence[Report]) -> Block | None:
     stepping = [report for report in reports if report.steps.curve.y]
     if len(stepping) < 2:
-        return []
+        return None
     labels, margin = _row_labels(clip(report.name, 22) for report in stepping)
     top = max(max(report.steps.curve.y) for report in stepping)
 
@@ -278,7 +256,7 @@ def _overlaid_step_lines(reports: Sequence[Report], width: int) -> Iterable[Line
         for label, report in zip(labels, stepping, strict=True):
             yield [label, Span(_sparkline(_peaks(report.steps.curve.y, width - margin), top), GOOD)]
 
-    return Section(f"Energy per step, from 0 to {figures.energy(top)}", Custom(lines=rows)).lines(width)
+    return Section(f"Energy per step, from 0 to {figures.energy(top)}", Custom(rows))
 
 
 def _row_labels(names: Iterable[str]) -> tuple[list[Span], int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from typing import NamedTuple
 
 from ..._analysis.peers import IDLE_UTILIZATION, median_gpu
@@ -12,6 +13,7 @@ from ..._analysis.report.series import Drift
 from ..._messages import counted
 from ..figures import clip, duration, energy, listed, percent, power
 
+_MARKS = {"sensor_lost": "lost", "idle_gpu": "idle", "straggler": "straggler", "throttling": "throttled"}
 _VERBS = {
     "sensor_lost": "stopped giving readings",
     "idle_gpu": "sat idle",
@@ -31,6 +33,15 @@ class Description(NamedTuple):
 
     headline: str
     evidence: str
+
+
+def gpu_marks(report: Report) -> dict[str, str]:
+    """Returns a word or two for each GPU that a finding names, by its key."""
+    marks = collections.defaultdict(list)
+    for finding in report.findings:
+        for gpu in finding.gpus:
+            marks[gpu.key].append(_MARKS[finding.kind])
+    return {key: ", ".join(dict.fromkeys(words)) for key, words in marks.items()}
 
 
 def describe(finding: Finding, report: Report) -> Description:

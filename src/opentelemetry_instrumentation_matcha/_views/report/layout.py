@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import collections
 import shlex
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, timedelta, timezone
-from typing import NamedTuple
 
 from ..._analysis.comparison import Change
-from ..._analysis.report.findings import Finding, findings_of
+from ..._analysis.report.findings import Finding
 from ..._analysis.report.kernels import Kernels
 from ..._analysis.report.model import Report
 from ..._messages import counted
@@ -23,7 +22,6 @@ from ..document import (
     Caption,
     Custom,
     Document,
-    Element,
     Group,
     Heading,
     Indented,
@@ -33,7 +31,6 @@ from ..document import (
     Paragraph,
     Row,
     Section,
-    Span,
     Table,
     aligned,
     dot,
@@ -42,7 +39,7 @@ from ..document import (
 )
 from ..figures import AT_LEAST, UNKNOWN, clip, listed
 from .charts import MOST_TERMINAL_GPUS, Charts, notable_gpus, run_colour
-from .findings import describe
+from .findings import describe, gpu_marks
 from .parts import TOTAL_DIGITS, EnergyParts
 
 # So that a report of any job stays short enough to read. The JSON has more.
@@ -50,7 +47,6 @@ _MOST_PAGE_GPUS, _MOST_OUTLIERS, _MOST_KERNELS, _MOST_TRACES, _MOST_LABELS = 64,
 _MOST_OPEN_RUNS = 3
 _EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
 _LAST_DATE_S = 2.5e11  # datetime ends with the year 9999
-_MARKS = {"idle_gpu": "idle", "straggler": "straggler", "throttling": "throttled", "sensor_lost": "lost"}
 
 
 class ReportDocument(Document):
@@ -59,50 +55,46 @@ class ReportDocument(Document):
     def __init__(self, reports: Sequence[Report]) -> None:
         self.charts = Charts(reports)
         self._parts = EnergyParts(reports)
-        super().__init__(*(self._one_run(reports[0]) if len(reports) == 1 else self._several_runs(reports)))
+        super().__init__(self._one_run(reports[0]) if len(reports) == 1 else self._several_runs(reports))
 
-    def _one_run(self, report: Report) -> Iterator[Block]:
-        findings = findings_of(report)
-        yield _title(clip(report.name, 256), [report], _identity(report))
-        yield _findings(report, findings)
-        yield self._details(report, findings)
+    def _one_run(self, report: Report) -> Block:
+        title = _title(clip(report.name, 256), [report], _identity(report))
+        return Document(title, _findings(report), self._details(report))
 
-    def _several_runs(self, reports: Sequence[Report]) -> Iterator[Block]:
-        runs = [(report, findings_of(report)) for report in reports]
-        count = f"{len(reports)} runs"
-        yield Custom(lines=_title(count, reports).lines, html=_title(f"{count} compared", reports).html)
-        yield _findings_of_all(runs)
-        yield Custom(lines=_comparison(reports, 22).lines, html=_comparison(reports, 48).html)
-        yield Section("Where the energy went", self._parts.compared())
-        yield self.charts.overlaid_power()
-        yield Element("div.pair", self.charts.overlaid_steps(), self.charts.overlaid_losses())
-        for position, (report, findings) in enumerate(runs):
-            yield self._one_of_several(report, findings, position, is_open=len(reports) <= _MOST_OPEN_RUNS)
-
-    def _one_of_several(self, report: Report, findings: Sequence[Finding], position: int, *, is_open: bool) -> Block:
-        """In a terminal it is a whole report under a rule. On a page it folds away, and its findings are at the top."""
-        identity, details = _identity(report), self._details(report, findings)
-        whole = Document(_title(clip(report.name, 256), [report], identity), _findings(report, findings), details)
-        summary = tag("summary", _run_name(position, report), _badges([report]))
-        return Custom(
-            lines=lambda width: Group(Lines("=" * width, style=FAINT), whole).lines(width),
-            html=lambda: tag("details", summary, identity.html(), details.html(), open="open" if is_open else ""),
+    def _several_runs(self, reports: Sequence[Report]) -> Block:
+        count, is_open = f"{len(reports)} runs", len(reports) <= _MOST_OPEN_RUNS
+        return Document(
+            Custom(_title(count, reports), page=_title(f"{count} compared", reports)),
+            _findings_of_all(reports),
+            Custom(_comparison(reports, name_width=22), page=_comparison(reports, name_width=48)),
+            Section("Where the energy went", self._parts.compared()),
+            self.charts.overlaid(),
+            *(self._one_of_several(report, position, is_open=is_open) for position, report in enumerate(reports)),
         )
 
-    def _details(self, report: Report, findings: Sequence[Finding]) -> Block:
-        marks = _marks(findings)
-        power = self.charts.power(report, marks)
+    def _one_of_several(self, report: Report, position: int, *, is_open: bool) -> Block:
+        """In a terminal it is a whole report under a rule. On a page it folds away, and its findings are at the top."""
+
+        def folded() -> Markup:
+            summary = tag("summary", _run_name(position, report), _badges([report]))
+            body = Group(_identity(report), self._details(report))
+            return tag("details", summary, body.html(), open="open" if is_open else "")
+
+        return Custom(lambda width: Group(Lines("=" * width, style=FAINT), self._one_run(report)).lines(width), folded)
+
+    def _details(self, report: Report) -> Block:
+        parts = Section("Where the energy went", self._parts.of(report))
+        power = Section("Power over time", self.charts.power(report))
+        losses = Section("Loss against energy", self.charts.losses(report))
         return Document(
-            _totals_block(report),
+            _totals_section(report),
             # A page has room for the power beside the parts. A terminal has it under the GPUs' table.
-            Element(
-                "div.pair.uneven", Section("Where the energy went", self._parts.of(report)), Custom(html=power.html)
-            ),
-            _gpus(report, marks),
-            Custom(lines=power.lines),
-            Element("div.pair", self._steps(report), Section("Loss against energy", self.charts.losses(report))),
-            Element("div.kernels", _kernels(report.kernels)) if report.kernels else None,
-            _notes(report),
+            Group(parts, Custom(page=power), element="div.pair.uneven"),
+            _gpus(report),
+            Custom(terminal=power),
+            Document(self._steps(report), losses, element="div.pair"),
+            Group(_kernels(report.kernels), element="div.kernels") if report.kernels else None,
+            Section("Notes", *(Paragraph(note, element="li") for note in _notes(report)), element="ul.notes"),
         )
 
     def _steps(self, report: Report) -> Block | None:
@@ -121,10 +113,8 @@ class ReportDocument(Document):
 def _title(name: str, reports: Sequence[Report], below: Block | None = None) -> Block:
     states = ", ".join(_states(reports))
     brand = tag("p.brand", "matcha · GPU energy report")
-    return Custom(
-        lines=Group(Heading(f"{name} ({states})" if states else name), below).lines,
-        html=lambda: tag("header", brand, tag("h1", name, _badges(reports)), Group(below).html()),
-    )
+    heading = Heading(f"{name} ({states})" if states else name)
+    return Group(Custom(heading, page=joined(brand, tag("h1", name, _badges(reports)))), below, element="header")
 
 
 def _states(reports: Sequence[Report]) -> list[str]:
@@ -146,15 +136,11 @@ def _run_name(position: int, report: Report) -> Markup:
 
 def _identity(report: Report) -> Block:
     facts, labels, command = _facts(report), _labels(report), clip(shlex.join(report.command), 400)
-
-    def lines(width: int) -> Iterable[Line]:
-        return Group(*map(Caption, [*_packed(facts, width), *_packed(labels, width), command])).lines(width)
-
-    def html() -> Markup:
-        chips = [command and tag("code", command), *(tag("span", label) for label in labels)]
-        return joined(tag("p.facts", *(tag("span", fact) for fact in facts)), tag("p.chips", *chips))
-
-    return Custom(lines=lines, html=html)
+    chips = [command and tag("code", command), *(tag("span", label) for label in labels)]
+    return Custom(
+        lambda width: Group(*map(Caption, [*_packed(facts, width), *_packed(labels, width), command])).lines(width),
+        page=joined(tag("p.facts", *(tag("span", fact) for fact in facts)), tag("p.chips", *chips)),
+    )
 
 
 def _facts(report: Report) -> list[str]:
@@ -192,29 +178,24 @@ def _packed(items: Iterable[str], width: int) -> list[str]:
 # Findings and notes
 
 
-def _findings(report: Report, findings: Sequence[Finding]) -> Block:
-    all_clear = (
-        "Nothing stands out." if report.run.total_energy_j else "No energy was measured, so there is little to tell."
-    )
-    entries: list[Block] = [
-        Group(Paragraph(f"! {headline}", ALARM), Indented(Paragraph(evidence)))
-        for headline, evidence in (describe(finding, report) for finding in findings)
-    ]
-    return Custom(
-        lines=Section("Findings", *entries or [Paragraph(all_clear, GOOD)]).lines,
-        html=lambda: _cards([_card(finding, report) for finding in findings], all_clear),
-    )
+def _findings(report: Report) -> Block:
+    entries: list[Block] = []
+    for finding in report.findings:
+        headline, evidence = describe(finding, report)
+        text = Group(Paragraph(f"! {headline}", ALARM), Indented(Paragraph(evidence)))
+        entries.append(Custom(text, page=_card(finding, report)))
+    none = "Nothing stands out." if report.run.total_energy_j else "No energy was measured, so there is little to tell."
+    return Section("Findings", *entries or [_all_clear(none)], element="section.findings")
 
 
-def _findings_of_all(runs: Sequence[tuple[Report, Sequence[Finding]]]) -> Block:
-    headlines, cards = [], []
-    for position, (report, findings) in enumerate(runs):
-        for finding in findings:
-            headlines.append(Paragraph(f"! {clip(report.name, 40)}: {describe(finding, report).headline}", ALARM))
-            cards.append(_card(finding, report, _run_name(position, report)))
-    return Custom(
-        lines=Section("Findings", *headlines).lines, html=lambda: _cards(cards, "Nothing stands out in any run.")
-    )
+def _findings_of_all(reports: Sequence[Report]) -> Block:
+    entries: list[Block] = []
+    for position, report in enumerate(reports):
+        for finding in report.findings:
+            text = Paragraph(f"! {clip(report.name, 40)}: {describe(finding, report).headline}", ALARM)
+            entries.append(Custom(text, page=_card(finding, report, _run_name(position, report))))
+    all_clear = Custom(page=_all_clear("Nothing stands out in any run."))
+    return Section("Findings", *entries or [all_clear], element="section.findings")
 
 
 def _card(finding: Finding, report: Report, run_name: Markup | None = None) -> Markup:
@@ -223,93 +204,64 @@ def _card(finding: Finding, report: Report, run_name: Markup | None = None) -> M
     return tag(element, run_name, tag("h3", headline), tag("p", evidence))
 
 
-def _cards(cards: Sequence[Markup], all_clear: str) -> Markup:
-    return tag("section.findings", *cards or [tag("div.finding.clear", tag("h3", all_clear))])
+def _all_clear(words: str) -> Block:
+    return Group(Paragraph(words, GOOD, "h3"), element="div.finding.clear")
 
 
-def _marks(findings: Sequence[Finding]) -> dict[str, str]:
-    """Returns a word or two for each GPU that a finding names, by its key."""
-    marks: dict[str, dict[str, None]] = collections.defaultdict(dict)
-    for finding in findings:
-        for gpu in finding.gpus:
-            marks[gpu.key][_MARKS[finding.kind]] = None
-    return {key: ", ".join(words) for key, words in marks.items()}
-
-
-def _notes(report: Report) -> Block | None:
+def _notes(report: Report) -> Iterator[str]:
     run = report.run
-    notes = [f"{caveat[0].upper()}{caveat[1:]}." for caveat in caveats(run)]
+    yield from (f"{caveat[0].upper()}{caveat[1:]}." for caveat in caveats(run))
     if report.is_shared:
-        notes.append("Other jobs used these GPUs too, and a sensor covers the whole card.")
+        yield "Other jobs used these GPUs too, and a sensor covers the whole card."
     if not run.steps.total_steps:
-        notes.append("It has no steps. To record them, use matcha wrap or opentelemetry-instrument.")
+        yield "It has no steps. To record them, use matcha wrap or opentelemetry-instrument."
     elif run.total_energy_j and run.steps.total_j and not run.split and not run.total_is_from_steps:
-        notes.append("Its steps add up to more than its total, so the total is not split.")
+        yield "Its steps add up to more than its total, so the total is not split."
     if run.total_energy_j and report.cost is None and report.co2_g is None:
-        notes.append("For cost and carbon, give --price-per-kwh and --co2-g-per-kwh.")
-    if not notes:
-        return None
-    return Custom(
-        lines=Section("Notes", *map(Paragraph, notes)).lines,
-        html=lambda: tag("ul.notes", *(tag("li", note) for note in notes)),
-    )
+        yield "For cost and carbon, give --price-per-kwh and --co2-g-per-kwh."
 
 
 # Totals
 
 
-class _Total(NamedTuple):
-    label: str
-    value: str
-    remark: str = ""
-
-
-def _totals(report: Report) -> Iterator[_Total]:
+def _totals(report: Report) -> Iterator[tuple[str, str, str]]:
+    """Yields the label and the value of each total, and a remark on it."""
     run, tariff = report.run, report.tariff
     bound = AT_LEAST if run.total_is_lower_bound else ""
     joules, pue = run.total_energy_j, f", PUE {tariff.pue:g}" if tariff.pue else ""
     watt_hours = bound + figures.watt_hours(joules) if joules else "not measured"
-    yield _Total("Energy", bound + figures.energy(joules, TOTAL_DIGITS), watt_hours)
-    yield _Total(
-        "Duration", (AT_LEAST if run.duration_s and not run.finished else "") + figures.duration(run.duration_s)
-    )
+    yield "Energy", bound + figures.energy(joules, TOTAL_DIGITS), watt_hours
+    yield "Duration", (AT_LEAST if run.duration_s and not run.finished else "") + figures.duration(run.duration_s), ""
     peak = f"peak {figures.power(run.peak_power_w)}" if run.peak_power_w else ""
-    yield _Total("Mean power", figures.power(run.avg_power_w), peak)
+    yield "Mean power", figures.power(run.avg_power_w), peak
     if run.steps.total_steps:
         pace = f" of {figures.duration(report.steps.seconds_per_step)}" if report.steps.seconds_per_step else ""
-        yield _Total("Per step", figures.energy(run.energy_per_step_j), counted(run.steps.total_steps, "step") + pace)
+        yield "Per step", figures.energy(run.energy_per_step_j), counted(run.steps.total_steps, "step") + pace
     if report.cost is not None:
-        yield _Total("Cost", bound + figures.money(report.cost), f"at {tariff.price_per_kwh:g} per kWh{pue}")
+        yield "Cost", bound + figures.money(report.cost), f"at {tariff.price_per_kwh:g} per kWh{pue}"
     if report.co2_g is not None:
-        yield _Total("Carbon", f"{bound}{figures.carbon(report.co2_g)} CO2", f"at {tariff.co2_g_per_kwh:g} g/kWh{pue}")
+        yield "Carbon", f"{bound}{figures.carbon(report.co2_g)} CO2", f"at {tariff.co2_g_per_kwh:g} g/kWh{pue}"
 
 
-def _totals_block(report: Report) -> Block:
-    totals = list(_totals(report))
-
-    def lines(width: int) -> Iterator[Line]:
-        for text, total in zip(aligned([[one.label, one.value] for one in totals]), totals, strict=True):
-            yield [Span(f"{text}  "), Span(total.remark, FAINT)]
-
-    def tile(total: _Total) -> Markup:
-        return tag("div", tag("span.label", total.label), tag("strong", total.value), tag("span.aside", total.remark))
-
-    return Custom(
-        lines=Section("Totals", Custom(lines=lines)).lines, html=lambda: tag("section.totals", *map(tile, totals))
-    )
+def _totals_section(report: Report) -> Block:
+    rows, tiles = [], []
+    for label, value, remark in _totals(report):
+        rows.append(Row([label, value], remark=remark))
+        tiles.append(tag("div", tag("span.label", label), tag("strong", value), tag("span.aside", remark)))
+    return Section("Totals", Custom(Table([], rows), page=joined(*tiles)), element="section.totals")
 
 
 def _comparison(reports: Sequence[Report], name_width: int) -> Block:
     highest_j = max(report.run.total_energy_j or 0.0 for report in reports)
     rows, changes = [], [_change(reports[0], report) for report in reports]
     for position, (report, change) in enumerate(zip(reports, changes, strict=True)):
-        totals = {total.label: total.value for total in _totals(report)}
-        loss, joules = next(iter(report.losses.values()), None), report.run.total_energy_j
+        totals = {label: value for label, value, _ in _totals(report)}
+        loss, joules = report.main_loss.y, report.run.total_energy_j
         cells = [
             clip(report.name, name_width),
             *(totals.get(label, UNKNOWN) for label in ("Energy", "Duration", "Mean power", "Per step")),
             change,
-            figures.significant(loss.y[-1], 4) if loss else UNKNOWN,
+            figures.significant(loss[-1], 4) if loss else UNKNOWN,
             *(totals.get(label, UNKNOWN) for label in ("Cost", "Carbon")),
         ]
         rows.append(Row(cells, joules and joules / highest_j, colour=run_colour(position)))
@@ -336,22 +288,21 @@ def _change(baseline: Report, report: Report) -> str:
 # GPUs, steps and kernels
 
 
-def _gpus(report: Report, marks: Mapping[str, str]) -> Block | None:
+def _gpus(report: Report) -> Block | None:
     if not report.gpus:
         return None
     period = "from the first step to the last" if report.steps.curve.y else "while any GPU was busy"
-    short, long = (_gpu_table(report, marks, most) for most in (MOST_TERMINAL_GPUS, _MOST_PAGE_GPUS))
     return Section(
         "GPUs and ranks" if report.ranks else "GPUs",
-        Custom(lines=short.lines, html=long.html),
+        Custom(_gpu_table(report, MOST_TERMINAL_GPUS), page=_gpu_table(report, _MOST_PAGE_GPUS)),
         Caption(f"Power and utilisation are means {period}.") if report.powers else None,
     )
 
 
-def _gpu_table(report: Report, marks: Mapping[str, str], most: int) -> Table:
+def _gpu_table(report: Report, most: int) -> Table:
     ranks = {rank.rank: rank for rank in report.ranks}
     highest_w = max(gpu.power_w or 0.0 for gpu in report.gpus)
-    shown, rows = notable_gpus(report, marks, most), []
+    shown, marks, rows = notable_gpus(report, most), gpu_marks(report), []
     for gpu, energy in zip(shown, figures.energies([gpu.energy_j for gpu in shown]), strict=True):
         rank = ranks[gpu.ranks[0]] if gpu.ranks else None
         cells = [
@@ -400,11 +351,11 @@ def _kernels(kernels: Kernels) -> Block:
     traces = [clip(trace, 400) for trace in kernels.traces[-_MOST_TRACES:]]
     return Section(
         "Kernels",
-        Custom(lines=fitted_table, html=_kernel_table(kernels, 72).html),
+        Custom(fitted_table, page=_kernel_table(kernels, 72)),
         Caption(" ".join(_kernel_facts(kernels))),
         Custom(
-            lines=Lines(*(f"Latest trace, for Perfetto: {trace}" for trace in traces[-1:]), style=FAINT).lines,
-            html=lambda: joined(*(tag("p.caption", "Trace, for Perfetto: ", tag("code", trace)) for trace in traces)),
+            Lines(*(f"Latest trace, for Perfetto: {trace}" for trace in traces[-1:]), style=FAINT),
+            page=joined(*(tag("p.caption", "Trace, for Perfetto: ", tag("code", trace)) for trace in traces)),
         ),
     )
 

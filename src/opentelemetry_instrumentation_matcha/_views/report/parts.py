@@ -2,30 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from ..._analysis.report.model import Report
 from ..._analysis.report.parts import Part
 from .. import figures
-from ..document import (
-    FAINT,
-    GOOD,
-    Block,
-    Caption,
-    Custom,
-    Line,
-    Markup,
-    Span,
-    aligned,
-    bar,
-    cell_width,
-    dot,
-    joined,
-    tag,
-)
+from ..document import Block, Caption, Custom, Group, Markup, Row, Table, dot, joined, tag
 from ..figures import AT_LEAST, clip
 
 TOTAL_DIGITS = 4  # of a run's total energy, to which its parts must add up as shown
@@ -43,17 +26,6 @@ _SPAN_COLOURS = ("#2aa3a3", "#c75b8f", "#8a7a55", "#7aa2d6", "#e08a5a", "#5b6fa8
 _PHASE_COLOURS = ("#c2d96b", "#7cc487", "#27663a", "#a9dcc3", "#6b9a2f", "#17452b", "#4fb08a", "#dbe8b0")
 
 
-class _Row(NamedTuple):
-    part: Part
-    parent: Part | None
-    energy: str
-    percent: str
-
-    def name(self, most: int) -> str:
-        error = self.part.relative_error
-        return clip(self.part.name, most) + ("" if error is None else f" ±{figures.percent(max(error, 0.01))}")
-
-
 class EnergyParts:
     """Makes the blocks that show the parts of some runs, in which one name has one colour throughout."""
 
@@ -68,32 +40,46 @@ class EnergyParts:
         """Returns the parts of one run, if it has any."""
         if not report.parts:
             return None
-        return Custom(lines=functools.partial(_lines, report), html=functools.partial(self._html, report))
+        run = report.run
+        total = (AT_LEAST if run.total_is_lower_bound else "") + figures.energy(run.total_energy_j, TOTAL_DIGITS)
+        bars = Table([], self._rows(report, 30), bars_in_terminal=True)
+        key = Table([], [*self._rows(report, 100), Row(["total", total, "100%"], role="sum")], element="table.parts")
+        has_errors = any(inner.relative_error is not None for part in report.parts for inner in part.parts)
+        return Group(  # so that a page leaves the caption under the table
+            Custom(bars, page=joined(self._stack(report, run.total_energy_j or 0.0), key.html())),
+            Caption("± is how far a phase's own energy may be off.") if has_errors else None,
+        )
 
     def compared(self) -> Block:
         """Returns a bar for each run, all to one scale. Only a page has it."""
-        return Custom(html=self._compared_html)
-
-    def _html(self, report: Report) -> Markup:
-        run, rows = report.run, _rows(report)
-        total = (AT_LEAST if run.total_is_lower_bound else "") + figures.energy(run.total_energy_j, TOTAL_DIGITS)
-        last = tag("tr.sum", tag("td", "total"), tag("td", total), tag("td", "100%"))
-        table = tag("table.parts", *map(self._row_html, rows), last)
-        return joined(self._stack(report, run.total_energy_j or 0.0), table, _caption(rows).html())
-
-    def _row_html(self, row: _Row) -> Markup:
-        is_in_stack = not row.parent or row.parent.kind == "steps"
-        key = dot(self._colour(row.parent or row.part, row.part)) if is_in_stack else None
-        cells = [tag("td", key, row.name(100)), tag("td", row.energy), tag("td", row.percent)]
-        return tag("tr.inner" if row.parent else "tr", *cells)
-
-    def _compared_html(self) -> Markup:
         highest_j = max(report.run.total_energy_j or 0.0 for report in self._reports)
         rows = [joined(tag("span", clip(one.name, 48)), self._stack(one, highest_j)) for one in self._reports]
         segments = (segment for report in self._reports for segment in _segments(report))
         keys = dict.fromkeys((_label(*segment), self._colour(*segment)) for segment in segments)
         legend = [tag("span", dot(colour), clip(name, 48)) for name, colour in keys]
-        return joined(tag("div.stacks", *rows), tag("p.key", *legend))
+        return Custom(page=joined(tag("div.stacks", *rows), tag("p.key", *legend)))
+
+    def _rows(self, report: Report, name_width: int) -> list[Row]:
+        """Lists each part and then its own parts, rounded so that what is shown adds up too."""
+        total_j = sum(part.energy_j for part in report.parts)
+        unit, size = figures.energy_unit(total_j)
+        places = figures.significant_decimals(total_j / size, TOTAL_DIGITS)
+
+        def rows(parts: Sequence[Part], outer: Part | None, units: int, tenths: int) -> Iterator[Row]:
+            joules = [part.energy_j for part in parts]
+            rounded = figures.rounded_to_sum(joules, units), figures.rounded_to_sum(joules, tenths)
+            for part, own_units, own_tenths in zip(parts, *rounded, strict=True):
+                error = "" if part.relative_error is None else f" ±{figures.percent(max(part.relative_error, 0.01))}"
+                name = clip(part.name, name_width) + error
+                yield Row(
+                    [name, f"{_never_zero(own_units, places)} {unit}", f"{_never_zero(own_tenths, 1)}%"],
+                    bar=part.energy_j / total_j,
+                    colour="" if outer and outer.kind != "steps" else self._colour(outer or part, part),
+                    role="inner" if outer else "",
+                )
+                yield from rows(part.parts, part, own_units, own_tenths)
+
+        return list(rows(report.parts, None, round(total_j / size * 10**places), 1000))
 
     def _stack(self, report: Report, whole_j: float) -> Markup:
         segments = [
@@ -111,39 +97,9 @@ class EnergyParts:
         return _PART_COLOURS.get(kind) or self._colours[kind, part.name]
 
 
-def _lines(report: Report, width: int) -> Iterator[Line]:
-    rows = _rows(report)
-    cells = [[("  " if row.parent else "") + row.name(30), row.energy, row.percent] for row in rows]
-    for text, row in zip(aligned(cells), rows, strict=True):
-        drawn = bar(row.part.energy_j / (report.run.total_energy_j or 1), width - cell_width(text) - 2)
-        yield [Span(f"{text}  {drawn}", FAINT)] if row.parent else [Span(f"{text}  "), Span(drawn, GOOD)]
-    yield from _caption(rows).lines(width)
-
-
-def _rows(report: Report) -> list[_Row]:
-    """Lists each part and then its own parts, rounded so that what is shown adds up too."""
-    total_j = sum(part.energy_j for part in report.parts)
-    unit, size = figures.energy_unit(total_j)
-    places = figures.significant_decimals(total_j / size, TOTAL_DIGITS)
-
-    def rows(parts: Sequence[Part], parent: Part | None, units: int, tenths: int) -> Iterator[_Row]:
-        joules = [part.energy_j for part in parts]
-        rounded = zip(parts, figures.rounded_to_sum(joules, units), figures.rounded_to_sum(joules, tenths), strict=True)
-        for part, own_units, own_tenths in rounded:
-            yield _Row(part, parent, f"{_never_zero(own_units, places)} {unit}", f"{_never_zero(own_tenths, 1)}%")
-            yield from rows(part.parts, part, own_units, own_tenths)
-
-    return list(rows(report.parts, None, round(total_j / size * 10**places), 1000))
-
-
 def _never_zero(units: int, places: int) -> str:
     """Writes a count of units of the last decimal place. What rounded to none is less than one, and not 0."""
     return f"{'' if units else '<'}{max(1, units) / 10**places:,.{places}f}"
-
-
-def _caption(rows: Sequence[_Row]) -> Caption:
-    has_errors = any(row.part.relative_error is not None for row in rows)
-    return Caption("± is how far a phase's own energy may be off." if has_errors else "")
 
 
 def _segments(report: Report) -> Iterator[tuple[Part, Part]]:
