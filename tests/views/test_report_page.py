@@ -53,18 +53,13 @@ def lines_drawn(page):
     return page.eval_on_selector_all(".chart", f"charts => charts.map({count})")
 
 
-def test_a_run_with_a_straggler_and_a_spike(opened):
-    def watts(gpu, step):
-        return 5000 if step == 1717 else 400 if gpu == 5 else 600
-
-    page = opened(job(2100, watts=watts).end(price_per_kwh=0.2, co2_g_per_kwh=400))
-    assert page.locator(".finding h3").all_inner_texts() == ["GPU 5 is a straggler"]
+def test_a_run_with_a_straggler(opened):
+    run = job(610, gpus=3, watts=lambda gpu, _: 400 if gpu == 1 else 600)  # enough steps for lines of their means
+    page = opened(run.end(price_per_kwh=0.2, co2_g_per_kwh=400))
+    assert page.locator(".finding h3").all_inner_texts() == ["GPU 1 is a straggler"]
     assert page.locator(".totals .label").all_inner_texts()[-2:] == ["Cost", "Carbon"]
-    assert page.locator("tr.marked td:first-child").all_inner_texts() == ["GPU 5straggler"]
-    assert lines_drawn(page) == [8, 2, 2]
-    steps = page.evaluate("document.querySelectorAll('.chart')[1].data[0]")
-    assert len(steps["x"]) <= 2000
-    assert max(zip(steps["y"], steps["x"], strict=True)) == (pytest.approx(40_000, rel=0.05), 1717)
+    assert page.locator("tr.marked td:first-child").all_inner_texts() == ["GPU 1straggler"]
+    assert lines_drawn(page) == [3, 2, 2]
     page.set_viewport_size({"width": 380, "height": 800})
     page.wait_for_selector(".chart svg.main-svg[width='330']")
     assert page.evaluate("document.documentElement.scrollWidth") == 380
@@ -96,10 +91,20 @@ def test_several_runs_whose_text_is_hostile(opened):
     assert page.evaluate("window.hit") is None
 
 
+def charts_of(tmp_path, *recordings):
+    matcha("report", write(tmp_path / "run.jsonl", *recordings), "--html", page := tmp_path / "page.html")
+    return json.loads(re.search(r'id="charts">(.*?)</script>', page.read_text())[1])
+
+
+def test_a_long_line_is_thinned_and_keeps_its_spike(tmp_path):
+    run = Recording().steps(1716, 600).step(5000).steps(400, 600).end()
+    steps = charts_of(tmp_path, run)["chart1"]["data"][0]
+    assert len(steps["x"]) <= 2000
+    assert max(zip(steps["y"], steps["x"], strict=True)) == (5000, 1717)
+
+
 def test_power_is_not_drawn_while_a_job_waits_for_its_restart(tmp_path):
-    run = write(tmp_path / "run.jsonl", job(5, gpus=1), job(5, gpus=1, at=200, attempt=1).end())
-    matcha("report", run, "--html", page := tmp_path / "page.html")
-    (line,) = json.loads(re.search(r'id="charts">(.*?)</script>', page.read_text())[1])["chart0"]["data"]
+    (line,) = charts_of(tmp_path, job(5, gpus=1), job(5, gpus=1, at=200, attempt=1).end())["chart0"]["data"]
     assert [time for time, watts in zip(line["x"], line["y"], strict=True) if watts is None] == [200.5]
 
 
