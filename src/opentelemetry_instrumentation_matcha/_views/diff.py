@@ -31,6 +31,8 @@ _Choice = Callable[[list[float]], float]
 
 
 class _Figure(NamedTuple):
+    """One run's figure in a row of a table."""
+
     value: float | None
     is_lower_bound: bool = False
 

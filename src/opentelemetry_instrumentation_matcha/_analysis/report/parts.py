@@ -38,6 +38,8 @@ class Part(NamedTuple):
 
 
 class _Span(NamedTuple):
+    """One span's time, and its energy on one GPU."""
+
     start: float
     end: float
     name: str

@@ -90,6 +90,8 @@ def windows_of(start: float, end: float, count: int) -> list[Interval]:
 
 
 class _Samples(NamedTuple):
+    """One GPU's energy in each of a series of intervals."""
+
     ends: Sequence[float]
     seconds: Sequence[float]
     joules: Sequence[float]  # NaN where unknown, and 0 where a sensor had stopped
