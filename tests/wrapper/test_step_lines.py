@@ -6,9 +6,8 @@ import re
 import pytest
 
 from opentelemetry_instrumentation_matcha import MatchaInstrumentor
-from opentelemetry_instrumentation_matcha._steps.log_lines import LoggedSteps
 from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser
-from opentelemetry_instrumentation_matcha._wrapper.step_lines import StepLines, Suffixes
+from opentelemetry_instrumentation_matcha._wrapper.step_lines import JobLog
 from support.nvml import GPU_IS_LOST
 
 
@@ -16,15 +15,12 @@ from support.nvml import GPU_IS_LOST
 def wrapped(bench):
     """Gives a function that prints a job's text after some work, and returns what the user then sees."""
     with bench.running():
-        tracker = MatchaInstrumentor()._runtime.run.tracker
-        steps = LoggedSteps(tracker, tracker.publish_steps)
-        lines = StepLines(LogParser(), Suffixes(tracker.meter), steps.see)
+        lines = JobLog(LogParser(), MatchaInstrumentor()._runtime.run, series=None).new_listener()
 
         def log(seconds, text, watts=None):
             bench.work(seconds, watts)
             return lines.annotate(text.encode(), bench.clock.now()).decode()
 
-        log.lines = lines
         bench.work(1, 400)
         yield log
 

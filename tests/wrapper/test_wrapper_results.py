@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from opentelemetry_instrumentation_matcha._cli import main
-from support.jobs import BRIEF, INSTRUMENT, MATCHA, eventually
+from support.jobs import BIN, BRIEF, INSTRUMENT, MATCHA, eventually, free_port
 from support.nvml import NOT_READY, uuid
 
 SUFFIX = r" energy:(\d+\.\d)J/step avg_power:(\d+)W peak_power:(\d+)W"
@@ -239,19 +239,20 @@ def test_a_sweep_inside_one_slurm_script_can_be_diffed(jobs, capsys):
     assert [run["avg_power_w"] for run in runs] == pytest.approx([400, 200], rel=BRIEF)
 
 
-def test_ranks_that_all_log_count_each_step_once(jobs):
+@pytest.mark.torch
+def test_torchruns_ranks_that_all_log_count_each_step_once(jobs):
     jobs.with_gpus(300, 300)
     source = """
-        import multiprocessing, os, time
-        barrier = multiprocessing.get_context("fork").Barrier(2)
-        is_parent = os.fork()
+        import os, pathlib, time
         for step in range(1, 8):
             time.sleep(0.2)
-            barrier.wait()
+            pathlib.Path(f"reached.{step}.{os.environ['RANK']}").touch()
+            while len(list(pathlib.Path().glob(f"reached.{step}.*"))) < 2:  # a barrier that spares importing torch
+                time.sleep(0.002)
             print(f"step {step} loss: 0.5")
-        os.wait() if is_parent else os._exit(0)
     """
-    jobs.run(MATCHA, "wrap", OUTPUT, *python(jobs, source))
+    torchrun = [BIN / "torchrun", "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    jobs.run(MATCHA, "wrap", OUTPUT, *torchrun, jobs.script(source))
     steps = jobs.records("step")
     assert sum(step["step_gap"] for step in steps) == 6
     assert list(map(watts, steps)) == pytest.approx([600] * len(steps), rel=BRIEF)

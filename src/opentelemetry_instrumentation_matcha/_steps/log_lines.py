@@ -12,16 +12,13 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from .._meter.window import Measurement, Window
+from .._outputs.pipeline import Steps
 from .._semconv import MOST_VALUES, StepSource
 from .rate import TokenBucket
 from .tracker import StepTracker, StepWindow
 
-TOGETHER_S = 0.005
-"""Lines closer than this arrived together."""
-
-LONGEST_BURST_S = 0.1
-"""A run of lines that are each together with the next is cut at this length."""
-
+_TOGETHER_S = 0.005  # lines closer than this arrived together
+_LONGEST_BURST_S = 0.1  # a run of lines that are each together with the next is cut at this length
 _QUIET_S = 0.25  # how long a step waits for values that are printed on a line of their own
 
 
@@ -34,14 +31,6 @@ class LogReport(NamedTuple):
     annotate: bool  # whether text may be appended to the line
     pause: bool = False  # the line shows evaluation or a checkpoint, and training may go on from here
     resumed: bool = False  # the steps of `advance` all ran after the last line with `pause`
-
-
-def resumes(window: Window, report: LogReport, reached: float, time: float) -> bool:
-    """Say whether a window opened at a pause holds all of a report's steps. The step before them ended at `reached`.
-
-    A pause that arrives together with the report says nothing: both may have been printed after the work.
-    """
-    return report.resumed and reached < window.start < time - TOGETHER_S
 
 
 class LoggedSteps:
@@ -57,26 +46,44 @@ class LoggedSteps:
         self._spans = TokenBucket(tracker.step_spans_per_second, most=tracker.step_spans_per_second)
         self._lock = threading.Lock()
         self._window = self._open(tracker.meter.devices.began, last=0, is_warmup=True)
-        self._after_pause: StepWindow | None = None  # takes over if the next report shows that its steps began there
+        self._unestimated = Window(-math.inf)  # the steps since the last estimate, which may lie in many windows
+        self._estimate: tuple[Steps, Measurement] | None = None
+        # These replace the two windows if the next report shows that its steps began at the pause.
+        self._after_pause: tuple[StepWindow, Window] | None = None
         self._values: dict[str, float] = {}  # all that have been logged for the latest step
         self._seen_at = self._burst_began = -math.inf
         tracker.meter.boundaries.gpu_may_lag = True  # there is no telling what the job is written in
         tracker.meter.on_pass.append(self._close_if_quiet)
+
+    @property
+    def has_seen_a_step(self) -> bool:
+        return self._seen_at > -math.inf
 
     def see(self, report: LogReport, time: float) -> None:
         """Take the report of a line that arrived at a time."""
         with self._lock:
             if report.step is None:
                 if report.metrics:
-                    self._tracker.publish_values(
-                        report.metrics, self._window.last if self._seen_at > -math.inf else None, time
-                    )
+                    last_step = self._window.last if self.has_seen_a_step else None
+                    self._tracker.publish_values(report.metrics, last_step, time)
             elif report.advance != 0:
                 self._advance(report.step, report, max(time, self._seen_at))
             elif report.step == self._window.last:
                 self._repeat(report, time)
             if report.pause:
-                self._after_pause = self._open(time, self._window.last)
+                self._after_pause = self._open(time, self._window.last), self._open_unestimated(time)
+
+    def estimate(self) -> tuple[Steps, Measurement] | None:
+        """Estimate at once the steps since the last estimate, or repeat that if there are too few to measure.
+
+        It is for the thread that calls `see`, and returns None while nothing is known of the latest step.
+        """
+        window = self._unestimated
+        if window.step_count and self._seen_at - window.start > _TOGETHER_S:
+            steps = Steps(self._window.last, window.step_count, StepSource.LOG)
+            self._estimate = steps, self._tracker.meter.estimate(window, self._seen_at)
+            self._unestimated = self._open_unestimated(self._seen_at)
+        return self._estimate
 
     def _close_if_quiet(self, now: float, flushing: bool) -> None:
         with self._lock:
@@ -85,27 +92,37 @@ class LoggedSteps:
 
     def _advance(self, step: int, report: LogReport, time: float) -> None:
         count, values = report.advance, dict(report.metrics)
-        after_pause, self._after_pause = self._after_pause, None
-        is_first = self._seen_at == -math.inf
-        if time - self._seen_at > TOGETHER_S or time - self._burst_began > LONGEST_BURST_S:
-            if count is None or self._spans.take(1, time - self._burst_began) or self._window.is_warmup:
-                self._close()
-                if after_pause and resumes(after_pause, report, self._seen_at, time):
-                    self._window = after_pause
-            self._burst_began = time
+        is_first = not self.has_seen_a_step
+        if time - self._seen_at > _TOGETHER_S or time - self._burst_began > _LONGEST_BURST_S:
+            self._begin_burst(report, time)
+        self._after_pause = None
         if count is None and not is_first:
             self._close()
         window, self._seen_at, self._values = self._window, time, values
-        if window.is_warmup and (is_first or count):
-            # The first line's step is inside it too.
-            window.step_count += count + (not window.step_count) if count else 0
-        elif count and window.start < self._burst_began:
+        if count and not window.is_warmup and window.start < self._burst_began:
             window.step_count += count
+            self._unestimated.step_count += count
         else:  # nothing says when these steps began
-            window = self._window = self._open(time, step)
+            self._unestimated, self._estimate = self._open_unestimated(time), None
+            if not (window.is_warmup and (is_first or count)):
+                window = self._window = self._open(time, step)
+            elif count:
+                window.step_count = (window.step_count or 1) + count  # the first line's step is inside it too
         window.last, window.reached, window.values = step, time, values
         if not window.step_count:
             self._tracker.publish_values(values, step, time)
+
+    def _begin_burst(self, report: LogReport, time: float) -> None:
+        """End the window at the burst before, unless that would exceed the rate of spans."""
+        can_close = report.advance is None or self._spans.take(1, time - self._burst_began) or self._window.is_warmup
+        self._burst_began = time
+        if can_close:
+            self._close()
+        # A pause that arrives together with the report says nothing: both may have been printed after the work.
+        if self._after_pause and report.resumed and self._seen_at < self._after_pause[0].start < time - _TOGETHER_S:
+            window, self._unestimated = self._after_pause
+            if can_close:
+                self._window = window
 
     def _repeat(self, report: LogReport, time: float) -> None:
         """A redrawn bar corrects its values. Another rank's line only adds to them."""
@@ -127,10 +144,15 @@ class LoggedSteps:
             self._tracker.time_steps(window, window.step_count, window.reached - window.start)
             self._tracker.close_steps(window)
         # A first line alone only opens a window.
-        if window.step_count or (window.is_warmup and self._seen_at > -math.inf):
+        if window.step_count or (window.is_warmup and self.has_seen_a_step):
             self._window = self._open(window.reached, window.last)
 
     def _open(self, start: float, last: int, *, is_warmup: bool = False) -> StepWindow:
         window = self._tracker.open_steps(StepSource.LOG, start, last, is_warmup=is_warmup)
         window.on_settled = self._on_settled
+        return window
+
+    def _open_unestimated(self, start: float) -> Window:
+        window = Window(start)
+        self._tracker.meter.open(window)  # never closed, and so never settled
         return window
