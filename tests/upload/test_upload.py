@@ -471,6 +471,14 @@ def test_a_dead_endpoint_is_named_without_its_credentials(upload, path):
     assert "secret" not in error
 
 
+@pytest.mark.parametrize(
+    ("url", "shown"),
+    [("me:secret@127.0.0.1:1", "127.0.0.1:1"), ("http://me:se/cret@127.0.0.1:1", "http://127.0.0.1:1")],
+)
+def test_a_malformed_url_is_named_without_its_credentials(upload, path, url, shown):
+    assert upload(path, to=url, status=1).err.endswith(f"got: {shown!r}\n")
+
+
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_waits_for_the_batch_that_is_under_way(upload, got, path, number):
     started = threading.Event()

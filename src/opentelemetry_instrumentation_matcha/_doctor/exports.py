@@ -69,7 +69,7 @@ def find_routes() -> list[Route]:
 
 
 def _route(signal: str, name: str) -> Route:
-    endpoint = _shown_url(otlp_setting(signal, "ENDPOINT")) or None
+    endpoint = without_credentials(otlp_setting(signal, "ENDPOINT")) or None
     if name == "otlp":
         variable = otlp_variable(signal, "PROTOCOL")
         if (protocol := (os.environ.get(variable) or "grpc").strip()) not in OTLP_EXPORTERS:
@@ -78,11 +78,6 @@ def _route(signal: str, name: str) -> Route:
             return Route(signal, name, endpoint, fault)
         name = OTLP_EXPORTERS[protocol]
     return Route(signal, name, endpoint if name in (_GRPC, _HTTP) else None, _try_loading(signal, name))
-
-
-def _shown_url(url: str) -> str:
-    """Drop the credentials even of a malformed URL, with no scheme or with a slash in its password."""
-    return re.sub(r"^(\w+://)?.*@", r"\1", without_credentials(url))
 
 
 def _try_loading(signal: str, name: str) -> Finding | None:

@@ -99,7 +99,8 @@ class Endpoint:
 @functools.cache
 def _fingerprint(url: str, account: str) -> str:
     """Hashes text that may hold a credential, with a hash made for passwords: slow, and costly in memory."""
-    salt = f"matcha upload {without_credentials(url)!a}".encode()
+    place = re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)  # fixed for good, unlike how a URL is shown
+    salt = f"matcha upload {place!a}".encode()
     return hashlib.scrypt(ascii((url, account)).encode(), salt=salt, n=2**14, r=8, p=5, dklen=6).hex()
 
 

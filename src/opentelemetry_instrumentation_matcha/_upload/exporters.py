@@ -70,4 +70,5 @@ def load(signal: Signal, name: str) -> Any:
 
 def without_credentials(url: str) -> str:
     """Removes a URL's user, password, query and fragment, so that it can be shown."""
-    return re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
+    stripped = re.sub(r"(?<=//)[^/]*@|[?#].*", "", url)
+    return re.sub(r"^(\w+://)?.*@", r"\1", stripped)  # even if it has no scheme, or a slash in its password
