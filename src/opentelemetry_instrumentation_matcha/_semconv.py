@@ -6,7 +6,8 @@ Each name is a promise, and is listed in docs/reference.md.
 from __future__ import annotations
 
 import enum
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 Attributes = dict[str, str | bool | int | float | tuple[str, ...] | tuple[float, ...]]
 
@@ -163,6 +164,11 @@ METRICS = {
 LOGGED_VALUE = Metric("gauge", "", "As the job last logged it")  # each of those named after TRAIN_METRIC_PREFIX
 
 
+def known(attributes: Mapping[str, Any]) -> Attributes:
+    """Leave out the attributes whose value is None, since what is unknown is absent."""
+    return {name: value for name, value in attributes.items() if value is not None}
+
+
 def kernel_attributes(name: str, count: int, total_us: float, joules: float | None, source: str | None) -> Attributes:
     """Return the attributes of a kernel's span. Its energy has a name of its own, since the step's already holds it."""
     attributes: Attributes = {ROLE: "kernel", KERNEL_NAME: name, KERNEL_COUNT: count, KERNEL_TOTAL_US: total_us}
@@ -175,5 +181,5 @@ def kernel_attributes(name: str, count: int, total_us: float, joules: float | No
 
 def device_attributes(kind: str, index: int, uuid: str, vendor: str | None, model: str | None) -> Attributes:
     """Return the `hw.*` attributes of a device, whose kind is among `HW_TYPES`."""
-    attributes = {HW_ID: uuid, HW_TYPE: HW_TYPES[kind], HW_NAME: f"{kind}{index}", HW_VENDOR: vendor, HW_MODEL: model}
-    return {name: value for name, value in attributes.items() if value is not None}
+    name = f"{kind}{index}"
+    return known({HW_ID: uuid, HW_TYPE: HW_TYPES[kind], HW_NAME: name, HW_VENDOR: vendor, HW_MODEL: model})

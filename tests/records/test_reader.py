@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 from opentelemetry_instrumentation_matcha._analysis.summary import summarize_runs
-from opentelemetry_instrumentation_matcha._records.finding import find_files
 from opentelemetry_instrumentation_matcha._records.model import Record, RecordError
 from opentelemetry_instrumentation_matcha._records.reader import (
     MAX_LINE_LENGTH,
     RunFileError,
+    find_files,
     find_record,
     read_run_file,
 )

@@ -5,9 +5,10 @@ from __future__ import annotations
 import bisect
 import collections
 import math
+import sys
 from array import array
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,7 +33,6 @@ from .._records.model import (
     StepRecord,
     wrong_value,
 )
-from .details import GpuState, KernelLog, PhaseTotals, SpanLog
 
 _WIDEST_INTERPOLATION_S = 5.0  # running totals come about a second apart, so a wider gap means that some are missing
 
@@ -62,60 +62,6 @@ class Total:
     peak_power_w: float | None
     gpus: dict[int, GpuTotal]
     incomplete: bool
-
-
-class GpuColumns:
-    """A column of joules for each GPU index, with a row for each record. NaN is unknown."""
-
-    def __init__(self, typecode: str) -> None:
-        self._columns: dict[int, array[float]] = collections.defaultdict(lambda: array(typecode))
-        self._rows = 0
-
-    def add(self, gpus: Iterable[GpuEnergy | GpuReading]) -> float:
-        """Add a row, and return the share of its energy that is no repeat, as it is after usematcha's `--gpus 0,0`."""
-        row, listed_j, repeated_j = self._rows, 0.0, 0.0
-        self._rows += 1
-        for gpu in gpus:
-            if (joules := gpu.energy_j) is None:
-                continue
-            listed_j += joules
-            column = self._columns[gpu.idx]
-            if len(column) == row:
-                column.append(joules)
-            elif len(column) > row:
-                repeated_j += joules
-            else:
-                _pad(column, row).append(joules)
-        return 1 - repeated_j / listed_j if repeated_j else 1.0
-
-    def by_index(self) -> dict[int, array[float]]:
-        """Return the columns, all of one length."""
-        return {index: _pad(column, self._rows) for index, column in self._columns.items()}
-
-
-class StepLog:
-    """One process's step records, with a row for each. Times are in Unix seconds."""
-
-    def __init__(self) -> None:
-        self.counts = array("q")  # of the steps in each record
-        self.energy_j = array("d")  # NaN for a warm-up, and where it is unknown
-        self.gpu_energy_j = GpuColumns("f")  # only their ratios are used
-        self.start = math.inf
-        self.measured_from = math.inf  # the start of the first record that is no warm-up
-        self.end = -math.inf
-
-    def add(self, record: StepRecord) -> None:
-        """Add a row. Raises RecordError."""
-        self.end = record.time_s
-        if (record.duration_s or 0.0) < 0 and record.step_source != "span":  # only a job's own can end before it starts
-            raise wrong_value("duration_s", "a finite number that is not negative", record.duration_s)
-        duration_s, joules, warmup = _duration_s(record), record.energy_j, record.warmup
-        if self.measured_from == math.inf:
-            self.start = min(self.start, self.end - duration_s)
-            self.measured_from = math.inf if warmup else self.end - duration_s
-        share = self.gpu_energy_j.add(() if warmup else record.gpus)
-        self.energy_j.append(math.nan if warmup or joules is None else joules * share)
-        self.counts.append(record.step_count)
 
 
 class Process:
@@ -296,6 +242,60 @@ class Process:
         return self.running_j.add(record.gpus)
 
 
+class GpuColumns:
+    """A column of joules for each GPU index, with a row for each record. NaN is unknown."""
+
+    def __init__(self, typecode: str) -> None:
+        self._columns: dict[int, array[float]] = collections.defaultdict(lambda: array(typecode))
+        self._rows = 0
+
+    def add(self, gpus: Iterable[GpuEnergy | GpuReading]) -> float:
+        """Add a row, and return the share of its energy that is no repeat, as it is after usematcha's `--gpus 0,0`."""
+        row, listed_j, repeated_j = self._rows, 0.0, 0.0
+        self._rows += 1
+        for gpu in gpus:
+            if (joules := gpu.energy_j) is None:
+                continue
+            listed_j += joules
+            column = self._columns[gpu.idx]
+            if len(column) == row:
+                column.append(joules)
+            elif len(column) > row:
+                repeated_j += joules
+            else:
+                _pad(column, row).append(joules)
+        return 1 - repeated_j / listed_j if repeated_j else 1.0
+
+    def by_index(self) -> dict[int, array[float]]:
+        """Return the columns, all of one length."""
+        return {index: _pad(column, self._rows) for index, column in self._columns.items()}
+
+
+class StepLog:
+    """One process's step records, with a row for each. Times are in Unix seconds."""
+
+    def __init__(self) -> None:
+        self.counts = array("q")  # of the steps in each record
+        self.energy_j = array("d")  # NaN for a warm-up, and where it is unknown
+        self.gpu_energy_j = GpuColumns("f")  # only their ratios are used
+        self.start = math.inf
+        self.measured_from = math.inf  # the start of the first record that is no warm-up
+        self.end = -math.inf
+
+    def add(self, record: StepRecord) -> None:
+        """Add a row. Raises RecordError."""
+        self.end = record.time_s
+        if (record.duration_s or 0.0) < 0 and record.step_source != "span":  # only a job's own can end before it starts
+            raise wrong_value("duration_s", "a finite number that is not negative", record.duration_s)
+        duration_s, joules, warmup = _duration_s(record), record.energy_j, record.warmup
+        if self.measured_from == math.inf:
+            self.start = min(self.start, self.end - duration_s)
+            self.measured_from = math.inf if warmup else self.end - duration_s
+        share = self.gpu_energy_j.add(() if warmup else record.gpus)
+        self.energy_j.append(math.nan if warmup or joules is None else joules * share)
+        self.counts.append(record.step_count)
+
+
 def _duration_s(record: StepRecord) -> float:
     return max(0.0, record.duration_s or 0.0)
 
@@ -303,3 +303,133 @@ def _duration_s(record: StepRecord) -> float:
 def _pad(column: array[float], length: int) -> array[float]:
     column.extend(array(column.typecode, [math.nan]) * (length - len(column)))
     return column
+
+
+# The details, which only a report needs
+
+
+@dataclass
+class GpuState:
+    """The history of one GPU's entries in the `energy` records."""
+
+    times: array[float] = field(default_factory=lambda: array("d"))  # of each utilisation
+    utilization: array[float] = field(default_factory=lambda: array("f"))
+    readings: int = 0
+    has_had_power: bool = False
+    silent_times: array[float] = field(default_factory=lambda: array("d"))  # of the later entries that have none
+    throttled: collections.Counter[tuple[str, ...]] = field(default_factory=collections.Counter)  # readings, by reasons
+    max_temperature_c: float | None = None
+    power_limit_w: float | None = None
+
+    def add(self, time: float, gpu: GpuReading) -> None:
+        """Add the reading of a Unix time."""
+        self.readings += 1
+        if gpu.power_w is not None:
+            self.has_had_power = True
+        elif self.has_had_power:
+            self.silent_times.append(time)
+        if gpu.utilization is not None:
+            self.times.append(time)
+            self.utilization.append(gpu.utilization)
+        if gpu.throttled:
+            self.throttled[tuple(gpu.throttled)] += 1
+        celsius = gpu.temperature_c
+        if celsius is not None and (self.max_temperature_c is None or celsius > self.max_temperature_c):
+            self.max_temperature_c = celsius
+        self.power_limit_w = gpu.power_limit_w or self.power_limit_w
+
+
+class SpanLog:
+    """The spans on one GPU that are neither steps nor their phases."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self.starts, self.ends, self.energy_j = array("d"), array("d"), array("d")
+
+    def add(self, name: str, start: float, end: float, joules: float) -> None:
+        """Add a span between two Unix times."""
+        self.names.append(sys.intern(name))  # so that spans of one name share one string
+        self.starts.append(start)
+        self.ends.append(end)
+        self.energy_j.append(joules)
+
+
+@dataclass(frozen=True)
+class PhaseTotals:
+    """A process's latest running totals by phase. They cover every step, which the phases' spans may not."""
+
+    energy_j: dict[str, float] = field(default_factory=dict)
+    relative_errors: dict[str, float] = field(default_factory=dict)
+    until: float = -math.inf  # the end of the last step that they cover
+
+    @classmethod
+    def from_record(cls, record: PhasesRecord) -> PhaseTotals:
+        """Take the phases whose energy is known."""
+        totals = cls(until=record.time_s)
+        for phase in record.phases:
+            if phase.energy_j:
+                totals.energy_j[name := phase.name or "unnamed"] = phase.energy_j
+                if phase.energy_error_j is not None:
+                    totals.relative_errors[name] = phase.energy_error_j / phase.energy_j
+        return totals
+
+
+@dataclass
+class KernelSums:
+    """The sums over one kernel's launches. A sum to which no record gave a figure is None."""
+
+    count: float | None = None
+    total_us: float | None = None
+    apportioned_energy_j: float | None = None
+
+    def add(self, count: float | None, total_us: float | None, joules: float | None) -> None:
+        """Add the figures that are known."""
+        self.count = known_sum((self.count, count))
+        self.total_us = known_sum((self.total_us, total_us))
+        self.apportioned_energy_j = known_sum((self.apportioned_energy_j, joules))
+
+
+@dataclass(frozen=True)
+class Capture:
+    """One `kernels` record without its kernels: a profiled step, or several that share a span."""
+
+    steps: int
+    has_kernels: bool
+    is_cut: bool  # short, so that its kernels are unknown
+    is_incomplete: bool
+    duration_s: float | None
+    busy_us: float | None
+    idle_energy_j: float | None
+    copy_energy_j: float | None
+    trace: str | None
+
+
+class KernelLog:
+    """A process's profiled steps, and their kernels summed by name."""
+
+    def __init__(self) -> None:
+        self.captures: list[Capture] = []
+        self.by_name: dict[str, KernelSums] = collections.defaultdict(KernelSums)
+
+    def add(self, record: KernelsRecord) -> None:
+        """Add one profiled step."""
+        capture = Capture(
+            steps=record.step_gap or 1,
+            has_kernels=bool(record.kernels),
+            is_cut=bool(record.cut_by),
+            is_incomplete=record.incomplete,
+            duration_s=record.duration_s,
+            busy_us=record.busy_us,
+            idle_energy_j=record.idle_energy_j,
+            copy_energy_j=record.copy_energy_j,
+            trace=record.trace,
+        )
+        self.captures.append(capture)
+        for kernel in record.kernels:
+            self.by_name[kernel.name or "unnamed"].add(kernel.count, kernel.total_us, kernel.apportioned_energy_j)
+
+
+def known_sum(values: Iterable[float | None]) -> float | None:
+    """Return the sum of the values that are known, or None if none is."""
+    known = [value for value in values if value is not None]
+    return sum(known) if known else None

@@ -1,6 +1,6 @@
 """Turns the records of some files into runs: each record goes to its process, and each process to its run.
 
-A run id does not settle which processes belong together, since ids are reused. docs/diff.md gives the rules.
+A run id does not settle which processes belong together, since ids are reused. docs/run-file.md gives the rules.
 """
 
 from __future__ import annotations
@@ -10,9 +10,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from .._records.finding import find_files, natural_order
 from .._records.model import LAUNCH_SPREAD_S, OtherRecord, RecordError, StartRecord
-from .._records.reader import Entry, RunFileError, Warn, error_at, read_run_file
+from .._records.reader import RunFileError, Warn, error_at, find_files, natural_order, read_run_file
 from .process import Process
 
 
@@ -29,7 +28,7 @@ def read_runs(paths: Sequence[Path], warn: Warn, *, detailed: bool = True) -> li
     collector = _Collector(warn, detailed=detailed)
     # A shell lists part 10 before part 2.
     for file, position in sorted(files, key=lambda entry: natural_order(entry[0])):
-        collector.add_file(file, position, read_run_file(file, warn))
+        collector.add_file(file, position)
     for position, path in enumerate(paths):
         if position not in collector.positions_with_a_start:
             raise RunFileError(f"{path}: holds no run, since it has no session_start record")
@@ -48,10 +47,10 @@ class _Collector:
         # Several have one run id and process id if a file is given twice.
         self._by_id: dict[Hashable, list[Process]] = collections.defaultdict(list)
 
-    def add_file(self, file: Path, position: int, entries: Iterable[Entry]) -> None:
+    def add_file(self, file: Path, position: int) -> None:
         """Take in the records of one file."""
         writers: dict[Hashable, Process] = {}
-        for line, record, _ in entries:
+        for line, record, _ in read_run_file(file, self._warn):
             key = record.process or (record.run_id,)
             try:
                 if isinstance(record, StartRecord):

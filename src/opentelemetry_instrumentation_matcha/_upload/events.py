@@ -9,8 +9,8 @@ import hashlib
 import json
 import re
 import uuid
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 from opentelemetry.sdk.resources import Resource
@@ -37,7 +37,7 @@ from .._records.model import (
     StepRecord,
     wrong_value,
 )
-from .._semconv import Attributes
+from .._semconv import Attributes, known
 
 ProcessKey = tuple[str, str | None]
 """A run's id, and the id of one of its processes."""
@@ -47,11 +47,6 @@ _Extent = dict[str, tuple[int, int]]
 
 _ID_DIGITS = {"trace_id": 32, "span_id": 16, "parent_span_id": 16}
 _HEX = re.compile("[0-9a-fA-F]+")
-
-
-def known(attributes: Mapping[str, Any]) -> Attributes:
-    """Leaves out the attributes whose value is None."""
-    return {name: value for name, value in attributes.items() if value is not None}
 
 
 def measured(value: float | None) -> float | None:

@@ -15,9 +15,8 @@ from pathlib import Path
 
 from .._files import FileError, open_text
 from .._messages import CommandError, counted, say
-from .._records.finding import find_files, natural_order
 from .._records.model import RecordError
-from .._records.reader import RunFileError, error_at, read_run_file
+from .._records.reader import RunFileError, error_at, find_files, natural_order, read_run_file
 from . import exporters
 from .cursor import Cursor, CursorError, Mark, cursor_folder, next_mark
 from .endpoint import DeliveryError, Endpoint

@@ -10,8 +10,8 @@ from opentelemetry.trace import Link, SpanContext, SpanKind
 
 from .. import _semconv as names
 from .._records.model import KernelsRecord, PeriodRecord, SessionEndRecord, SpanRecord, StepRecord
-from .._semconv import Attributes, StepSource
-from .events import Event, Process, int64, known, measured, parse_id, span_context, stored_context
+from .._semconv import Attributes, StepSource, known
+from .events import Event, Process, int64, measured, parse_id, span_context, stored_context
 
 _MAX_SPANS = 512  # as in the SDK's own batches
 
