@@ -12,9 +12,9 @@ INSTALL_BUILDING := $(INSTALL) --build-constraint $(LOCK)
 demo: $(DEMO_READY)
 	@$(BIN)/python examples/demo.py
 
-# Three workers fill two cores, since many tests wait for real jobs.
+# Four workers fill two cores, since many tests wait for real jobs. tests/conftest.py groups and orders the tests.
 test: $(READY)
-	$(BIN)/pytest -n 3 --dist worksteal
+	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder
 
 lint: $(READY)
 	$(BIN)/ruff check .
@@ -29,6 +29,7 @@ benchmark: $(READY) .venv-peers/.ready
 	$(BIN)/python benchmarks/exit.py
 	$(BIN)/python benchmarks/queued.py
 	$(BIN)/python benchmarks/sensors.py
+	$(BIN)/python benchmarks/error_weights.py
 	$(BIN)/python benchmarks/phases.py
 	$(BIN)/python benchmarks/per_call.py
 	$(BIN)/python benchmarks/soak.py
@@ -36,6 +37,7 @@ benchmark: $(READY) .venv-peers/.ready
 	$(BIN)/python benchmarks/reader.py
 	$(BIN)/python benchmarks/monitor.py
 	$(BIN)/python benchmarks/report.py
+	$(BIN)/python benchmarks/noise.py
 	$(BIN)/python benchmarks/kernel_traces.py
 
 # Moves every package to its newest version, for all platforms and Pythons at once. It needs nothing from the old lock.

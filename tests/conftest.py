@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -10,18 +11,51 @@ from support.bench import Bench
 from support.cuda import Cuda
 from support.jobs import Jobs
 from support.otlp import Receiver
+from support.preloaded import FRAMEWORKS, SDK, preloaded_python
+from support.rotel import start_rotel
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
-_JOB_VARIABLES = ("OTEL_", "MATCHA_", "_MATCHA_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_", "TRACEPARENT")
+# Before any framework is imported. Nothing is downloaded, and nothing reports home.
+os.environ.update(KERAS_BACKEND="torch", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DS_ACCELERATOR="cpu")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each job would compile the package again
+gc.set_threshold(50_000)  # at the usual 700, full collections keep walking through all of PyTorch
+
+_JOB_PREFIXES = ("OTEL_", "MATCHA_", "_MATCHA_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_", "TRACEPARENT")
+# Groups and folders of real jobs start first, so that no worker is left to finish a long one alone.
+_FIRST = ("torch-jobs", "runtime/", "project/", "frameworks", "kernels/", "wrapper/", "upload/", "monitor/")
+
+
+def _group_of(item):
+    """Tests that share something costly go to one worker: a server, the frameworks or their module's fixtures."""
+    if "preloaded_frameworks" in item.fixturenames:
+        return "torch-jobs"
+    folder = item.path.parent.name
+    return folder if folder == "frameworks" else f"{folder}/{item.path.stem}"
+
+
+def _place_of(item):
+    return next((place for place, start in enumerate(_FIRST) if _group_of(item).startswith(start)), len(_FIRST))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):  # under pytest-xdist
+        items.sort(key=_place_of)
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+    gc.freeze()  # all that has been imported is here to stay
+
+
+def _is_job_variable(name):
+    return name.startswith(_JOB_PREFIXES) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")
 
 
 @pytest.fixture(autouse=True)
 def _outside_any_job(request, monkeypatch):
-    for name in list(os.environ):
-        if name.startswith(_JOB_VARIABLES) or name in ("RANK", "LOCAL_RANK", "WORLD_SIZE"):
-            monkeypatch.delenv(name)
+    for name in list(filter(_is_job_variable, os.environ)):
+        monkeypatch.delenv(name)
     if not request.node.get_closest_marker("gpu"):
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
 
@@ -40,7 +74,7 @@ def warnings(caplog):
     assert ours.expect_failures or not [message for message in ours() if message.startswith("matcha: failed")]
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def _stand_in():
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("the stand-in NVML needs Linux and a C compiler")
@@ -84,3 +118,37 @@ def jobs(tmp_path, _outside_any_job, _stand_in):
         yield jobs
         jobs.stop_all()
         receiver.shutdown()
+
+
+def _preloaded(modules):
+    environment = {name: value for name, value in os.environ.items() if not _is_job_variable(name)}
+    return preloaded_python(modules, environment)
+
+
+@pytest.fixture(scope="session")
+def _python_with_sdk(_stand_in):
+    with _preloaded(SDK) as python:
+        yield python
+
+
+@pytest.fixture(scope="session")
+def _python_with_frameworks(_stand_in):
+    with _preloaded(FRAMEWORKS) as python:
+        yield python
+
+
+@pytest.fixture
+def preloaded_sdk(jobs, _python_with_sdk):
+    """Makes `jobs.python` one that has imported the SDK and its exporters already."""
+    jobs.python = _python_with_sdk
+
+
+@pytest.fixture
+def preloaded_frameworks(jobs, _python_with_frameworks):
+    """Makes `jobs.python` one that has imported PyTorch, and what the other frameworks build on, already."""
+    jobs.python = _python_with_frameworks
+
+
+@pytest.fixture
+def rotel(jobs):
+    return start_rotel(jobs)

@@ -70,7 +70,8 @@ def test_the_last_five_seconds_are_all_that_a_kill_can_lose(bench, path):
         bench.train(5)
         for _ in range(200):
             bench.train(0.1)
-            steps, totals = records_in(path, "step"), records_in(path, "energy")
+            records = records_in(path)
+            steps, totals = ([record for record in records if record["type"] == kind] for kind in ("step", "energy"))
             assert bench.clock.time_ns() - steps[-1]["end_ns"] < 5e9
             assert bench.clock.now() - 1000 - totals[-1]["duration_s"] < 2.5
     start_ns = records_in(path)[0]["start_ns"]
@@ -196,14 +197,16 @@ def test_no_descriptor_stays_open_for_the_job_to_reuse(bench, path):
 def test_duckdb_and_pandas_read_a_long_file_as_it_is(bench, path):
     duckdb, pandas = pytest.importorskip("duckdb"), pytest.importorskip("pandas")
     with bench.running(output=path):
-        for _ in range(22_000):  # more lines than DuckDB samples
+        for _ in range(1500):
             bench.span("step", 0.002, 500)
         bench.span("save", 1)
-    total_j = records_in(path, "session_end")[0]["total_energy_j"]
+    lines, (*_, last_step) = path.read_text().splitlines(keepends=True), records_in(path, "step")
+    total_j, copies = records_in(path, "session_end")[0]["total_energy_j"], 21_000  # more lines than DuckDB samples
+    path.write_text("".join(line * (1 + copies * (json.loads(line) == last_step)) for line in lines))
     rows = duckdb.execute("select * from read_json(?) where type in ('span', 'session_end')", [str(path)]).df()
     assert (rows.role[0], rows.total_energy_j[1]) == ("other", total_j)
     frame = pandas.read_json(path, lines=True)
-    assert frame[frame.type == "step"].energy_j.sum() == pytest.approx(22_000, rel=0.01)
+    assert frame[frame.type == "step"].energy_j.sum() - copies * last_step["energy_j"] == pytest.approx(1500, rel=0.01)
 
 
 def test_every_field_is_documented(bench, path):

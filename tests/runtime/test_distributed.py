@@ -1,11 +1,13 @@
 """Real launchers on loopback. Each GPU is reported once, each rank has its own, and the job has one id."""
 
 import os
+import re
 import signal
 import sys
 
 import pytest
 
+from support.collectors import Collector
 from support.jobs import BIN, INSTRUMENT, ROOT, free_port
 from support.nvml import uuid
 
@@ -22,10 +24,6 @@ TASK = """
         with trace.get_tracer("job").start_as_current_span("train.step"):
             time.sleep(0.05)
 """
-
-
-def torchrun(port=None):
-    return [BIN / "torchrun", "--master-addr=127.0.0.1", f"--master-port={port or free_port()}"]
 
 
 def check_job(got, gpu_of_rank, steps=6):
@@ -45,8 +43,10 @@ def check_job(got, gpu_of_rank, steps=6):
 
 @pytest.mark.torch
 def test_torchrun_on_one_node(jobs):
+    """With nothing preloaded, so each process imports PyTorch after we have started."""
     jobs.with_gpus(*WATTS)
-    job = jobs.run(INSTRUMENT, *torchrun(), "--nproc-per-node=2", *DDP)
+    on_loopback = ["--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    job = jobs.run(INSTRUMENT, BIN / "torchrun", *on_loopback, "--nproc-per-node=2", *DDP)
     check_job(jobs.got, {0: 0, 1: 1})
     (run,) = jobs.got.spans("train.run")
     assert "matcha.rank" not in run.attributes
@@ -56,9 +56,10 @@ def test_torchrun_on_one_node(jobs):
 
 
 @pytest.mark.torch
+@pytest.mark.usefixtures("preloaded_frameworks")
 def test_torchrun_on_two_nodes(jobs):
     jobs.with_gpus(*WATTS)
-    command = [INSTRUMENT, *torchrun(), "--nnodes=2", "--nproc-per-node=1"]
+    command = [INSTRUMENT, *jobs.torchrun("--nnodes=2", "--nproc-per-node=1")]
     nodes = [jobs.start(*command, f"--node-rank={n}", *DDP, CUDA_VISIBLE_DEVICES=str(n)) for n in (0, 1)]
     for node in nodes:
         jobs.finish(node)
@@ -66,13 +67,15 @@ def test_torchrun_on_two_nodes(jobs):
 
 
 @pytest.mark.torch
+@pytest.mark.usefixtures("preloaded_frameworks")
 def test_ranks_instrumented_under_a_launcher_that_is_not(jobs):
     jobs.with_gpus(*WATTS)
-    jobs.run(*torchrun(), "--nproc-per-node=2", "--no-python", INSTRUMENT, sys.executable, *DDP)
+    jobs.run(*jobs.torchrun("--nproc-per-node=2", "--no-python"), INSTRUMENT, jobs.python, *DDP)
     check_job(jobs.got, {0: 0, 1: 1})
 
 
 @pytest.mark.torch
+@pytest.mark.usefixtures("preloaded_frameworks")
 def test_an_elastic_restart_keeps_the_run_id(jobs):
     jobs.with_gpus(300)
     script = jobs.script("""
@@ -81,12 +84,13 @@ def test_an_elastic_restart_keeps_the_run_id(jobs):
         trace.get_tracer("job").start_span("step").end()
         sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
     """)
-    jobs.run(INSTRUMENT, *torchrun(), "--max-restarts=1", script)
+    jobs.run(INSTRUMENT, *jobs.torchrun("--max-restarts=1"), script)
     assert [span.attributes["matcha.attempt"] for span in jobs.got.spans("step")] == [0, 1]
     assert len({span.attributes["matcha.run_id"] for span in jobs.got.all_spans}) == 1
 
 
 @pytest.mark.torch
+@pytest.mark.usefixtures("preloaded_frameworks")
 def test_ranks_that_the_script_spawns_itself(jobs):
     jobs.with_gpus(*WATTS)
     jobs.instrumented("""
@@ -108,33 +112,32 @@ def test_ranks_that_the_script_spawns_itself(jobs):
 
 
 @pytest.mark.torch
-@pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_data_loader_workers_report_nothing(jobs, method):
+@pytest.mark.usefixtures("preloaded_frameworks")
+def test_data_loader_workers_report_nothing(jobs):
     jobs.with_gpus(300)
-    source = f"""
+    jobs.instrumented("""
         import threading, time, torch
-        from opentelemetry import trace
+        from opentelemetry import metrics, trace
 
         class Threads(torch.utils.data.Dataset):
             def __len__(self):
                 return 4
 
             def __getitem__(self, index):
-                time.sleep(0.15)
+                time.sleep(0.05)
+                metrics.get_meter_provider().force_flush()  # not on a timer, whose export may be under way at a fork
                 return sum(thread.name.startswith("matcha") for thread in threading.enumerate())
 
         if __name__ == "__main__":
             optimizer = torch.optim.SGD(torch.nn.Linear(1, 1).parameters())
-            for epoch in range(2):
-                loader = torch.utils.data.DataLoader(Threads(), num_workers=1, multiprocessing_context="{method}")
-                for threads in loader:
+            for method in "fork", "fork", "spawn":  # before there are any steps to inherit, and after
+                for threads in torch.utils.data.DataLoader(Threads(), num_workers=1, multiprocessing_context=method):
                     assert threads == 0
                     optimizer.step()
                 trace.get_tracer_provider().force_flush()
-    """
-    jobs.instrumented(source, OTEL_METRIC_EXPORT_INTERVAL="100")
+    """)
     assert len({item.process for item in jobs.got.all_spans + jobs.got.all_points}) == 1
-    assert [point.count for point in jobs.got.last_points("matcha.train.step.energy")] == [7]
+    assert [point.count for point in jobs.got.last_points("matcha.train.step.energy")] == [11]
 
 
 @pytest.mark.parametrize(
@@ -162,6 +165,7 @@ def test_slurm_siblings(jobs, visible, gpu_of_rank):
 
 
 @pytest.mark.torch
+@pytest.mark.usefixtures("preloaded_frameworks")
 def test_sigterm_ends_torchrun_as_it_would_without_us(jobs):
     jobs.with_gpus(*WATTS)
     script = jobs.script("""
@@ -172,9 +176,10 @@ def test_sigterm_ends_torchrun_as_it_would_without_us(jobs):
             with trace.get_tracer("job").start_as_current_span("step"):
                 time.sleep(0.03)
     """)
+    jobs.env["PYTHON_EXEC"] = sys.executable  # so that the ranks get their signals from torchrun itself
     statuses = []
     for launcher in ([], [INSTRUMENT]):
-        job = jobs.start(*launcher, *torchrun(), "--nproc-per-node=2", script, OTEL_BSP_SCHEDULE_DELAY="200")
+        job = jobs.start(*launcher, *jobs.torchrun("--nproc-per-node=2"), script, OTEL_BSP_SCHEDULE_DELAY="200")
         job.stdout.readline()
         if launcher:
             jobs.got.wait_for(lambda: len({span.process for span in jobs.got.spans("step")}) == 2)
@@ -184,3 +189,20 @@ def test_sigterm_ends_torchrun_as_it_would_without_us(jobs):
     assert statuses[0] == statuses[1] != 0
     steps_j = sum(span.attributes[ENERGY] for span in jobs.got.spans("step"))
     assert 0 < steps_j < sum(point.value for point in jobs.got.last_points("hw.energy"))
+
+
+@pytest.mark.torch
+@pytest.mark.usefixtures("preloaded_frameworks")
+def test_each_rank_says_what_a_dead_collector_did_not_get(jobs):
+    jobs.with_gpus(300)
+    script = jobs.script("""
+        import os
+        from opentelemetry import trace
+        for _ in range(2 + int(os.environ["RANK"])):
+            trace.get_tracer("job").start_span("work").end()
+    """)
+    rendezvous = ["--local-addr=127.0.0.1", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    torchrun = jobs.torchrun("--nproc-per-node=2", *rendezvous)
+    with Collector("grpc", "deaf") as collector:
+        job = jobs.run(INSTRUMENT, *torchrun, script, OTEL_BSP_SCHEDULE_DELAY="60000", **collector.env)
+    assert sorted(re.findall(r"matcha: (\d) span", job.stderr)) == ["1", "2", "3"]

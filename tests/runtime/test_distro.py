@@ -143,5 +143,5 @@ def test_the_first_example_of_the_readme_passes_a_script_its_flags(jobs):
 @pytest.mark.parametrize("before", ["--matcha_run_id a", "--service_name=x --matcha_run=a", "--matcha_run_id a --"])
 def test_flags_before_the_command_are_the_launchers_and_those_after_it_the_jobs(jobs, before):
     after = ["--match", "x", "--log=1", "--matcha_run_id", "b", "--", "-h"]
-    job = jobs.run(INSTRUMENT, *before.split(), sys.executable, "-c", ECHO, *after, **NO_EXPORTERS)
+    job = jobs.run(INSTRUMENT, *before.split(), sys.executable, "-S", "-c", ECHO, *after)  # -S: only the launcher runs
     assert job.stdout == f"{after} a\n"

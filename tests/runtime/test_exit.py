@@ -20,11 +20,10 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry_instrumentation_matcha._runtime.exit import LastExports
 from opentelemetry_instrumentation_matcha._runtime.exporter_watch import ExporterWatch
 from opentelemetry_instrumentation_matcha._sdk_internals import OtlpParts
-from support.collectors import PROTOCOLS, Collector
-from support.jobs import INSTRUMENT, MATCHA
+from support.collectors import Collector
+from support.jobs import INSTRUMENT, MATCHA, side_by_side
 
 HTTP = "http/protobuf"
-each_protocol = pytest.mark.parametrize("protocol", PROTOCOLS)
 
 WORK = """
     import atexit, os, sys, threading, time
@@ -58,13 +57,13 @@ OWN_PROVIDERS = """
 
 
 @pytest.fixture(autouse=True)
-def _gpu(jobs):
+def _gpu(jobs, preloaded_sdk):
     jobs.with_gpus(300)
     jobs.env |= {"OTEL_LOGS_EXPORTER": "otlp", "OTEL_BSP_SCHEDULE_DELAY": "60000", "OTEL_BLRP_SCHEDULE_DELAY": "60000"}
 
 
-def with_own_providers(jobs, source, collector):
-    return jobs.run(sys.executable, jobs.script(WORK + OWN_PROVIDERS + source), **collector.env)
+def with_own_providers(jobs, source, collector, **env):
+    return jobs.run(jobs.python, jobs.script(WORK + OWN_PROVIDERS + source), **collector.env, **env)
 
 
 @pytest.fixture
@@ -88,16 +87,13 @@ def missing(job):
     return [re.sub(r"^matcha: (.*) (was|were) not delivered to .*", r"\1", line) for line in job.stderr.splitlines()]
 
 
-@pytest.mark.parametrize(
-    ("protocol", "how", "cause"),
-    [
-        ("grpc", "refused", "Connection refused"),
-        ("grpc", "deaf", "no answer in time"),
-        ("grpc", "503", "UNAVAILABLE"),
-        (HTTP, "refused", "Connection refused"),
-        (HTTP, "deaf", "no answer in time"),
-        (HTTP, "503", "Service Unavailable"),
-    ],
+@side_by_side(
+    ("grpc", "refused", "Connection refused"),
+    ("grpc", "deaf", "no answer in time"),
+    ("grpc", "503", "UNAVAILABLE"),
+    (HTTP, "refused", "Connection refused"),
+    (HTTP, "deaf", "no answer in time"),
+    (HTTP, "503", "Service Unavailable"),
 )
 def test_one_line_says_what_a_dead_collector_did_not_get(jobs, protocol, how, cause):
     with Collector.dead(protocol, how) as collector:
@@ -109,11 +105,13 @@ def test_one_line_says_what_a_dead_collector_did_not_get(jobs, protocol, how, ca
 
 
 def test_the_count_includes_what_a_full_queue_dropped_and_the_run_file_is_named(jobs):
+    settings = {"OTEL_BSP_MAX_QUEUE_SIZE": "100", "OTEL_BSP_MAX_EXPORT_BATCH_SIZE": "100"}
+    settings["OTEL_PYTHON_MATCHA_OUTPUT"] = "run.jsonl"
     with Collector(HTTP, "deaf") as collector:
         secret = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://me:hunter2@{collector.address}/hunter3"}
-        job = jobs.instrumented(f"{WORK}\n    work(3000)", OTEL_PYTHON_MATCHA_OUTPUT="run.jsonl", **secret)
+        job = jobs.instrumented(f"{WORK}\n    work(1000)", **secret, **settings)
     assert job.stderr.splitlines()[-1] == (
-        f"matcha: 3,001 spans and the last metrics were not delivered to {collector.address} (no answer in time); "
+        f"matcha: 1,001 spans and the last metrics were not delivered to {collector.address} (no answer in time); "
         f"the run's energy is in {jobs.folder / 'run.jsonl'}, which `matcha upload` can send later"
     )
     assert jobs.records("session_end")
@@ -128,7 +126,7 @@ def test_a_run_file_that_could_not_be_written_is_not_named(jobs):
     assert "upload" not in job.stderr
 
 
-@each_protocol
+@side_by_side(["grpc"], [HTTP])
 def test_a_backlog_is_waited_for_while_it_moves(jobs, protocol):
     with Collector(protocol, answer=lambda signal, number: 0.6) as collector:
         job = jobs.instrumented(f"{WORK}\n    work(59, 2)", OTEL_BSP_MAX_EXPORT_BATCH_SIZE="10", **collector.env)
@@ -156,7 +154,7 @@ def test_a_collector_that_dies_during_the_backlog_is_missing_only_the_rest(jobs)
     assert collector.accepted["traces"]
 
 
-@pytest.mark.parametrize(("refuses", "what"), [("metrics", "the last metrics"), ("traces", "3 spans")])
+@side_by_side(("metrics", "the last metrics"), ("traces", "3 spans"))
 def test_a_signal_that_is_refused_does_not_cost_the_others(jobs, refuses, what):
     with Collector(HTTP, answer=lambda signal, number: None if signal == refuses else 0) as collector:
         job = jobs.instrumented(f"{WORK}\n    work(2, 1)", **collector.env)
@@ -182,7 +180,7 @@ def test_any_long_timeout_asks_for_a_wait(watch_spans, monkeypatch, options, var
     assert watch_spans(**options)[1].was_asked_to_wait(longer_than_s=2.2) == expected
 
 
-def test_a_span_that_ends_while_a_delivery_is_counted_is_still_owed(watch_spans):
+def test_a_span_that_ends_while_a_delivery_is_counted_is_still_undelivered(watch_spans):
     tracer, watch = watch_spans()
 
     class Batch(list):
@@ -191,7 +189,7 @@ def test_a_span_that_ends_while_a_delivery_is_counted_is_still_owed(watch_spans)
             return 0
 
     watch.parts.exporter.export(Batch())
-    assert watch.owed == len(watch.parts.queue()) > 0
+    assert watch.undelivered == len(watch.parts.queue()) > 0
 
 
 def test_metrics_are_missing_when_the_wait_ends_at_the_readers_own_timeout(capsys):
@@ -212,22 +210,16 @@ def test_metrics_are_missing_when_the_wait_ends_at_the_readers_own_timeout(capsy
     assert "the last metrics were not delivered" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize(
-    ("variable", "expected"), [("OTEL_EXPORTER_OTLP_METRICS_TIMEOUT", ["2 spans"]), ("OTEL_EXPORTER_OTLP_TIMEOUT", [])]
-)
+@side_by_side(("OTEL_EXPORTER_OTLP_METRICS_TIMEOUT", ["2 spans"]), ("OTEL_EXPORTER_OTLP_TIMEOUT", []))
 def test_a_timeout_that_the_user_has_set_is_waited_out(jobs, variable, expected):
-    jobs.env[variable] = "10"
     source = "    install_providers(); matcha.MatchaInstrumentor().instrument(); work(1)"
     with Collector(HTTP, answer=lambda signal, number: (4 + 4 * len(expected)) * (signal == "traces")) as collector:
-        assert missing(with_own_providers(jobs, source, collector)) == expected
+        assert missing(with_own_providers(jobs, source, collector, **{variable: "10"})) == expected
 
 
-@pytest.mark.parametrize(
-    "source",
-    [
-        "matcha.MatchaInstrumentor().instrument(); install_providers(); work(2)",
-        "install_providers(); session = matcha.Session(); session.start(); work(2); session.stop()",
-    ],
+@side_by_side(
+    ["matcha.MatchaInstrumentor().instrument(); install_providers(); work(2)"],
+    ["install_providers(); session = matcha.Session(); session.start(); work(2); session.stop()"],
 )
 def test_a_job_with_providers_of_its_own(jobs, source):
     with Collector(HTTP, "refused") as collector:
@@ -266,7 +258,7 @@ def test_a_slow_exit_handler_uses_none_of_the_collectors_time(jobs):
     assert (job.stderr, collector.accepted) == ("", {"traces": 2, "metrics": 1})
 
 
-@pytest.mark.parametrize("call", ["shutdown", "force_flush"])
+@side_by_side(["shutdown"], ["force_flush"])
 def test_the_jobs_own_call_waits_and_complains_as_ever(jobs, call):
     source = f"""
     provider = install_providers()
@@ -288,7 +280,7 @@ def test_uninstrument_leaves_the_exit_to_the_sdk(jobs):
     assert (job.stderr, collector.accepted["traces"]) == ("", 1)
 
 
-@pytest.mark.parametrize(("protocol", "method"), [("grpc", "fork"), (HTTP, "spawn")])
+@side_by_side(("grpc", "fork"), (HTTP, "spawn"))
 def test_a_child_and_its_parent_each_speak_of_their_own(jobs, protocol, method):
     source = f"""
     import multiprocessing
@@ -300,7 +292,8 @@ def test_a_child_and_its_parent_each_speak_of_their_own(jobs, protocol, method):
         sys.exit(child.exitcode)
     """
     with Collector(protocol, "refused") as collector:
-        job = jobs.instrumented(WORK + source, GRPC_VERBOSITY="NONE", PYTHONWARNINGS="ignore", **collector.env)
+        quiet = {"GRPC_VERBOSITY": "NONE", "PYTHONWARNINGS": "ignore"}
+        job = jobs.run(INSTRUMENT, sys.executable, jobs.script(WORK + source), **quiet, **collector.env)
     assert [what.split(" and ")[0] for what in missing(job)] == ["2 spans", "5 spans"]
 
 
@@ -318,8 +311,9 @@ def test_a_forked_child_does_not_wait_out_the_users_timeout(jobs):
 
 def test_a_signal_that_its_job_found_dead_does_not_cost_the_owner_the_others(jobs):
     script = jobs.script(f"{WORK}\n    work(2)")
-    with Collector(HTTP, answer=lambda signal, number: 0.8 if signal == "traces" else None) as collector:
-        job = jobs.run(MATCHA, "run", INSTRUMENT, sys.executable, script, **collector.env)
+    # The job's spans are taken at once, and the owner's only after more time than a dead collector would get.
+    with Collector(HTTP, answer=lambda signal, number: 0.8 * number if signal == "traces" else None) as collector:
+        job = jobs.run(MATCHA, "run", INSTRUMENT, jobs.python, script, **collector.env)
     assert (missing(job), collector.accepted["traces"]) == (["the last metrics"] * 2, 3)
 
 
@@ -334,7 +328,7 @@ def test_the_owner_does_not_wait_again_for_a_collector_that_its_job_found_dead(j
     jobs.env["OTEL_METRIC_EXPORT_INTERVAL"] = "600000"  # or it would learn that this collector is only slow
     with Collector(HTTP, answer=lambda signal, number: 1.5 if number or signal != "traces" else 8) as collector:
         script = jobs.script(f"{WORK}\n    work(2)")
-        job = jobs.run(MATCHA, "run", INSTRUMENT, sys.executable, script, **collector.env)
+        job = jobs.run(MATCHA, "run", INSTRUMENT, jobs.python, script, **collector.env)
     assert [what.split(" and ")[0] for what in missing(job)] == ["2 spans", "1 span"]
 
 
@@ -353,16 +347,6 @@ def test_a_job_that_exits_before_its_gpu_is_found_is_measured_with_no_more_threa
     assert "matcha.energy_j" in jobs.got.spans("work")[0].attributes
 
 
-@pytest.mark.torch
-def test_each_torchrun_rank_has_its_line(jobs):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
-    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    script = jobs.script(f"{WORK}\n    work(2 + int(os.environ['RANK']))")
-    with Collector("grpc", "deaf") as collector:
-        job = jobs.run(INSTRUMENT, *torchrun, *rendezvous, script, **collector.env)
-    assert sorted(re.findall(r"matcha: (\d) span", job.stderr)) == ["1", "2", "3"]
-
-
 @pytest.mark.parametrize(("verb", "number"), [("run", SIGTERM), ("wrap", SIGINT)])
 def test_the_summary_comes_before_a_long_wait_and_a_signal_ends_it(jobs, verb, number):
     """Left alone, the wrapper would be answered."""
@@ -376,9 +360,9 @@ def test_the_summary_comes_before_a_long_wait_and_a_signal_ends_it(jobs, verb, n
         assert missing(jobs.finish(job, status=3)) == ["1 span and the last metrics"]
 
 
-@pytest.mark.parametrize(("verb", "protocol"), [("run", "grpc"), ("wrap", HTTP)])
+@side_by_side(("run", "grpc"), ("wrap", HTTP))
 def test_the_wrapper_says_the_same(jobs, verb, protocol):
     with Collector(protocol, "refused") as collector:
-        job = jobs.run(MATCHA, verb, "--output=run.jsonl", "sh", "-c", "exit 3", status=3, **collector.env)
+        job = jobs.run(MATCHA, verb, f"--output={verb}.jsonl", "sh", "-c", "exit 3", status=3, **collector.env)
     assert missing(job) == ["1 span and the last metrics"]
-    assert "run.jsonl" in job.stderr
+    assert f"{verb}.jsonl" in job.stderr

@@ -1,42 +1,11 @@
 """OTLP over both transports, through an independent receiver: rotel decodes it and forwards it to ours."""
 
-import importlib.util
-import socket
 import sys
-import sysconfig
-import time
-from pathlib import Path
 
 import pytest
 
-from support.jobs import INSTRUMENT, ROOT, free_port
+from support.jobs import INSTRUMENT, ROOT
 from support.nvml import uuid
-
-
-@pytest.fixture
-def rotel(jobs):
-    """Its endpoint for each protocol."""
-    if not (package := importlib.util.find_spec("rotel")):
-        pytest.skip("rotel is not installed")
-    ports = {"grpc": free_port(), "http/protobuf": free_port()}
-    agent = jobs.start(
-        Path(package.origin).with_name("rotel-agent"),
-        "start",
-        f"--otlp-grpc-endpoint=127.0.0.1:{ports['grpc']}",
-        f"--otlp-http-endpoint=127.0.0.1:{ports['http/protobuf']}",
-        "--exporter=otlp",
-        f"--otlp-exporter-endpoint={jobs.got.endpoint}",
-        "--otlp-exporter-protocol=http",
-        LD_LIBRARY_PATH=sysconfig.get_config_var("LIBDIR"),  # it links against libpython
-    )
-    for port in ports.values():
-        for _ in range(600):
-            assert agent.poll() is None, agent.communicate()
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.05)
-    return {protocol: f"http://127.0.0.1:{port}" for protocol, port in ports.items()}
 
 
 @pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])

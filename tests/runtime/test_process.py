@@ -9,6 +9,8 @@ import pytest
 from support.jobs import INSTRUMENT
 from support.nvml import uuid
 
+pytestmark = pytest.mark.usefixtures("preloaded_sdk")  # those that name sys.executable start from nothing
+
 ENERGY = "matcha.energy_j"
 
 STEPS = """
@@ -64,7 +66,8 @@ def test_importing_the_package_loads_nothing_else(jobs):
 )
 def test_everything_arrives_however_the_job_ends(jobs, ending, status):
     host = jobs.with_gpus(300)
-    jobs.instrumented(f"{STEPS}\n    steps(5); assert 'torch' not in sys.modules; {ending}", status=status)
+    script = jobs.script(f"{STEPS}\n    steps(5); assert 'torch' not in sys.modules; {ending}")
+    jobs.run(INSTRUMENT, sys.executable, script, status=status)
     assert watts(jobs.got.spans("step") + jobs.got.spans("train.run")) == about(*[300] * 6)
     assert [point.count for point in jobs.got.last_points("matcha.train.step.energy")] == [5]
     assert [point.attributes["hw.id"] for point in jobs.got.last_points("hw.energy")] == [uuid(0)]
@@ -99,7 +102,7 @@ def test_providers_may_come_before_or_after_us(jobs, order):
         assert type(private._span_processor).__module__.startswith("opentelemetry.")
     steps(5)
     """
-    jobs.run(sys.executable, jobs.script(STEPS + PROVIDERS + source))
+    jobs.run(jobs.python, jobs.script(STEPS + PROVIDERS + source))
     (run,), (energy,) = jobs.got.spans("train.run"), jobs.got.last_points("hw.energy")
     assert watts(jobs.got.spans("step")) == about(*[300] * 5)
     assert (energy.value, energy.attributes["matcha.label.a"]) == (pytest.approx(run.attributes[ENERGY]), "b")
@@ -130,7 +133,7 @@ def test_uninstrument_leaves_nothing_behind_and_can_be_undone(jobs):
             if thread.name.startswith("matcha"):
                 thread.join()
     """
-    jobs.run(sys.executable, jobs.script(STEPS + PROVIDERS + source))
+    jobs.run(jobs.python, jobs.script(STEPS + PROVIDERS + source))
     assert watts(jobs.got.spans("step")) == about(*[300] * 4)
     assert len({run.attributes["matcha.run_id"] for run in jobs.got.spans("train.run")}) == 2
     assert len(jobs.got.spans("across")) == 2
@@ -155,7 +158,7 @@ def test_with_no_gpu_the_job_and_its_children_run_as_ever_with_one_warning(jobs)
 
 def test_settings_are_flags_and_the_simulation_says_what_it_is(jobs):
     flags = ["--matcha_backend", "simulated", "--matcha_gpus", "0-1", "--matcha_summary", "true"]
-    job = jobs.run(INSTRUMENT, *flags, sys.executable, jobs.script(f"{STEPS}\n    steps(3)"))
+    job = jobs.run(INSTRUMENT, *flags, jobs.python, jobs.script(f"{STEPS}\n    steps(3)"))
     (run,) = jobs.got.spans("train.run")
     assert job.stderr.startswith(f"matcha_energy gpus:2x Simulated GPU total:{run.attributes[ENERGY]:.0f}J (")
     assert {span.attributes["matcha.energy_source"] for span in jobs.got.all_spans} == {"simulated"}
@@ -231,7 +234,7 @@ def test_a_hung_gpu_stops_neither_the_other_nor_the_exit(jobs, when):
         os._exit(0)
     os.wait()
     """
-    job = jobs.start(INSTRUMENT, sys.executable, jobs.script(STEPS + source))
+    job = jobs.start(INSTRUMENT, jobs.python, jobs.script(STEPS + source))
     job.stdout.readline()
     host.gpus[1].hung = True
     job.stdin.write("\n")

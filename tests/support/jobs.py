@@ -1,6 +1,7 @@
 """Runs real jobs, as a user would, exporting to a receiver on loopback."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from .nvml import Host
@@ -40,10 +42,25 @@ def eventually(find):
     return found
 
 
+def side_by_side(*cases):
+    """Run a test's cases at once, where they mostly wait. The test takes `jobs`, and then a case's values."""
+
+    def decorate(check):
+        def test(jobs):
+            with ThreadPoolExecutor(len(cases)) as pool:
+                for outcome in [pool.submit(check, jobs, *case) for case in cases]:
+                    outcome.result()
+
+        return test
+
+    return decorate
+
+
 class Jobs:
     def __init__(self, folder, receiver):
         self.folder = folder
         self.got = receiver
+        self.python = sys.executable
         self.run_id = f"run-{os.getpid()}"  # tests that ran at once under one id would share their GPUs out
         self.env = os.environ | {
             "OTEL_EXPORTER_OTLP_ENDPOINT": receiver.endpoint,
@@ -52,6 +69,7 @@ class Jobs:
             "GLOO_SOCKET_IFNAME": "lo",
         }
         self._started = []
+        self._script_numbers = itertools.count()
 
     def with_gpus(self, *watts):
         """Give the jobs a stand-in GPU for each of these steady loads."""
@@ -62,7 +80,7 @@ class Jobs:
         return host
 
     def script(self, source):
-        path = self.folder / f"job{len(list(self.folder.glob('job*.py')))}.py"
+        path = self.folder / f"job{next(self._script_numbers)}.py"
         path.write_text(textwrap.dedent(source))
         return path
 
@@ -82,7 +100,12 @@ class Jobs:
         return self.finish(self.start(*command, **env), status)
 
     def instrumented(self, source, *arguments, status=0, **env):
-        return self.run(INSTRUMENT, sys.executable, self.script(source), *arguments, status=status, **env)
+        return self.run(INSTRUMENT, self.python, self.script(source), *arguments, status=status, **env)
+
+    def torchrun(self, *flags):
+        """The start of a command. Its ranks get the same `python`, unless `PYTHON_EXEC` names another."""
+        self.env.setdefault("PYTHON_EXEC", str(self.python))
+        return [self.python, BIN / "torchrun", "--master-addr=127.0.0.1", f"--master-port={free_port()}", *flags]
 
     def records(self, kind=None, name="run.jsonl"):
         return records_in(self.folder / name, kind)

@@ -27,7 +27,6 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from opentelemetry_instrumentation_matcha._cli import main
 from opentelemetry_instrumentation_matcha._upload import metrics, replay, spans
-from runtime.test_otlp import rotel  # noqa: F401
 from support.flaky import ACCEPT, FlakyReceiver, Reply
 from support.jobs import MATCHA, free_port
 
@@ -633,7 +632,7 @@ def test_a_part_on_its_own_does_not_count_earlier_energy_again(upload, got, tmp_
 # Transports, size and progress
 
 
-def test_grpc_through_an_independent_receiver(upload, jobs, rotel, path):  # noqa: F811
+def test_grpc_through_an_independent_receiver(upload, jobs, rotel, path):
     write(path, a_run(600))
     upload(path, to=None, OTEL_EXPORTER_OTLP_ENDPOINT=rotel["grpc"])
     got = jobs.got

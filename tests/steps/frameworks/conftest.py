@@ -1,9 +1,4 @@
-import os
-
 import pytest
-
-# Before any framework is imported. Nothing is downloaded, and nothing reports home.
-os.environ.update(KERAS_BACKEND="torch", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DS_ACCELERATOR="cpu")
 
 
 @pytest.fixture

@@ -1,15 +1,14 @@
 """Real jobs under opentelemetry-instrument, in real time on stand-in GPUs."""
 
 import importlib.util
-import sys
 
 import pytest
 
 from support.bench import ENERGY
-from support.jobs import BIN, BRIEF, INSTRUMENT, ROOT, free_port
+from support.jobs import BRIEF, INSTRUMENT, ROOT, free_port
 from support.nvml import uuid
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.usefixtures("preloaded_frameworks")]
 EXAMPLES = ROOT / "examples/frameworks"
 # On a CPU, DeepSpeed would spend minutes compiling its own all-reduce.
 NO_COMPILING = "import deepspeed; deepspeed.ops.__compatible_ops__.clear(); "
@@ -18,10 +17,6 @@ NO_COMPILING = "import deepspeed; deepspeed.ops.__compatible_ops__.clear(); "
 def needs(package):
     if not importlib.util.find_spec(package):
         pytest.skip(f"{package} is not installed")
-
-
-def torchrun(ranks):
-    return [BIN / "torchrun", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
 
 
 def steps_of(jobs, rank=None):
@@ -49,7 +44,7 @@ def check(steps, count, source, watts):
 def test_an_example_exports_exactly_its_steps(jobs, example, package, source, variables):
     needs(package)
     jobs.with_gpus(300)
-    done = jobs.run(INSTRUMENT, sys.executable, EXAMPLES / f"{example}.py", **variables)
+    done = jobs.run(INSTRUMENT, jobs.python, EXAMPLES / f"{example}.py", **variables)
     check(steps := steps_of(jobs), 20, source, 300)
     assert "matcha.train.metric.loss" in steps[-1]
     assert len(steps) == 20 or variables  # on JAX, Keras's reports can overtake each other
@@ -60,7 +55,7 @@ def test_deepspeed_counts_each_step_once_on_each_rank(jobs):
     needs("deepspeed")
     jobs.with_gpus(300, 200)
     source = f"import runpy; runpy.run_path({str(EXAMPLES / 'deepspeed_zero.py')!r})"
-    jobs.run(INSTRUMENT, *torchrun(2), jobs.script(NO_COMPILING + source))
+    jobs.run(INSTRUMENT, *jobs.torchrun("--nproc-per-node=2"), jobs.script(NO_COMPILING + source))
     for rank, watts in enumerate([300, 200]):
         check(steps := steps_of(jobs, rank), 20, "deepspeed", watts)
         assert (steps[-1]["matcha.train.metric.learning_rate"], steps[-1]["matcha.train.metric.loss"] > 0) == (
@@ -163,7 +158,7 @@ def test_fsdp_counts_each_step_once_on_each_rank(jobs):
             optimizer.step()
         torch.distributed.destroy_process_group()
     """
-    jobs.run(INSTRUMENT, *torchrun(2), jobs.script(source))
+    jobs.run(INSTRUMENT, *jobs.torchrun("--nproc-per-node=2"), jobs.script(source))
     for rank, watts in enumerate([300, 200]):
         check(steps_of(jobs, rank), 10, "optimizer", watts)
 
@@ -189,7 +184,9 @@ def test_the_callbacks_keys_cover_the_host_and_each_gpu_counts_once(jobs, instru
         transformers.Trainer(Model(10, 1), arguments, train_dataset=data, callbacks=[StepEnergyCallback()]).train()
     """
     outer = [INSTRUMENT] * instrumented
-    done = jobs.run(*outer, *torchrun(2), jobs.script(source), OTEL_PYTHON_MATCHA_OUTPUT="run.jsonl")
+    done = jobs.run(
+        *outer, *jobs.torchrun("--nproc-per-node=2"), jobs.script(source), OTEL_PYTHON_MATCHA_OUTPUT="run.jsonl"
+    )
     assert done.stderr.count("matcha_energy gpus:2x") == 1
     assert float(done.stdout.partition("'matcha/power_avg_w': ")[2].split(",")[0].strip("'")) == pytest.approx(
         500, rel=BRIEF

@@ -9,7 +9,6 @@ from opentelemetry_instrumentation_matcha._steps.loop import Loop
 from support.bench import ENERGY
 
 torch = pytest.importorskip("torch")
-transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.torch
 
 KEYS = ["matcha/energy_j", "matcha/energy_step_j", "matcha/power_avg_w", "matcha/power_peak_w"]
@@ -20,7 +19,12 @@ def near(value):
 
 
 @pytest.fixture
-def trainer(bench, tmp_path, monkeypatch):
+def transformers():
+    return pytest.importorskip("transformers")
+
+
+@pytest.fixture
+def trainer(bench, transformers, tmp_path, monkeypatch):
     """A step loads for 0.1 s at 100 W and computes for 0.4 s at 600 W, which is 250 J. An evaluation takes 8 kJ."""
     monkeypatch.setenv("TENSORBOARD_LOGGING_DIR", str(tmp_path / "board"))
 
@@ -61,7 +65,7 @@ def test_it_is_picked_up_with_its_numbers_values_and_tokens(bench, trainer):
     assert not [callback for callback in made.callback_handler.callbacks if "matcha" in type(callback).__module__]
 
 
-def test_evaluating_and_saving_get_their_own_spans_and_the_books_balance(bench, trainer):
+def test_evaluating_and_saving_get_their_own_spans_and_all_add_up_to_the_run(bench, trainer):
     with bench.running():
         made = trainer(eval_strategy="steps", eval_steps=3, save_strategy="steps", save_steps=3)
         made.model.register_state_dict_pre_hook(lambda *arguments: bench.work(2, 80))
@@ -120,7 +124,7 @@ def test_only_training_tokens_count_and_only_once(bench, trainer, counted_by_tra
     assert [span.attributes["matcha.tokens"] for span in bench.spans("train.step")] == [40] * 12
 
 
-def test_without_the_instrumentor_an_interruption_ends_the_callback(trainer):
+def test_without_the_instrumentor_an_interruption_ends_the_callback(transformers, trainer):
     class Interrupt(transformers.TrainerCallback):
         def on_log(self, *arguments, **keywords):
             raise KeyboardInterrupt
@@ -140,7 +144,7 @@ def test_a_given_session_is_started_and_never_stopped(bench, trainer):
         assert session.stop() is callback.result
 
 
-def test_the_optimizer_counts_again_after_a_run_that_raised(bench, trainer):
+def test_the_optimizer_counts_again_after_a_run_that_raised(bench, transformers, trainer):
     class Crash(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):
             if state.global_step == 2:
@@ -186,7 +190,7 @@ def test_phases_divide_each_of_its_steps_and_leave_evaluation_out(bench, trainer
     assert warnings() == []
 
 
-def test_each_step_gets_its_own_energy_on_a_gpu_that_runs_behind(bench, cuda, trainer):
+def test_each_step_gets_its_own_energy_on_a_gpu_that_runs_behind(bench, cuda, transformers, trainer):
     def forward(input_ids, labels):
         cuda.launch("step", 0.5, 600, spread=0.6)
         return {"loss": made.model.weight.sum()}

@@ -9,22 +9,19 @@ import opentelemetry_instrumentation_matcha as matcha
 from support.bench import ENERGY
 
 pytest.importorskip("torch")
-keras = pytest.importorskip("keras")
 np = pytest.importorskip("numpy")
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 
 DATA = (np.ones((10, 2), "float32"), np.ones((10, 1), "float32"))
 
 
-class Synchronous(keras.callbacks.Callback):
-    """Keeps Keras from reporting on other threads, which the manual clock cannot order."""
-
-    def on_train_batch_end(self, batch, logs=None):
-        pass
+@pytest.fixture
+def keras():
+    return pytest.importorskip("keras")
 
 
 @pytest.fixture
-def model(bench):
+def model(bench, keras):
     class Model(keras.Sequential):
         def train_step(self, data):
             bench.work(0.25, 400)
@@ -42,11 +39,18 @@ def model(bench):
     return make
 
 
-def fit(model, *callbacks, **options):
-    return model.fit(*DATA, 1, 2, 0, [Synchronous(), *callbacks], **options)
+@pytest.fixture
+def fit(keras):
+    class Synchronous(keras.callbacks.Callback):
+        """Keeps Keras from reporting on other threads, which the manual clock cannot order."""
+
+        def on_train_batch_end(self, batch, logs=None):
+            pass
+
+    return lambda model, *callbacks, **options: model.fit(*DATA, 1, 2, 0, [Synchronous(), *callbacks], **options)
 
 
-def test_it_is_picked_up_and_numbers_go_on_across_epochs_and_calls(bench, model):
+def test_it_is_picked_up_and_numbers_go_on_across_epochs_and_calls(bench, model, fit):
     with bench.running():
         history = fit(made := model(), validation_data=DATA, validation_batch_size=10)
         fit(made)
@@ -61,14 +65,14 @@ def test_it_is_picked_up_and_numbers_go_on_across_epochs_and_calls(bench, model)
     assert list(history.history) == ["loss", "val_loss"]
 
 
-def test_accumulation_counts_as_the_optimizer_does(bench, model):
+def test_accumulation_counts_as_the_optimizer_does(bench, model, fit):
     with bench.running():
         fit(made := model(gradient_accumulation_steps=4))
     assert bench.steps() == [(n, "keras") for n in range(1, int(made.optimizer.iterations) + 1)]
     assert [span.attributes[ENERGY] for span in bench.spans("train.step")] == pytest.approx([400] * 5, rel=0.05)
 
 
-def test_a_scheduled_learning_rate_is_given_only_where_it_is_known(bench, model):
+def test_a_scheduled_learning_rate_is_given_only_where_it_is_known(bench, keras, model, fit):
     with bench.running():
         fit(model(keras.optimizers.schedules.ExponentialDecay(0.5, 10, 0.5)))
     rates = {
@@ -78,7 +82,7 @@ def test_a_scheduled_learning_rate_is_given_only_where_it_is_known(bench, model)
     assert {step: rate for step, rate in rates.items() if rate} == {1: 0.5, 11: 0.25}
 
 
-def test_the_callback_reaches_the_history_and_a_logger_listed_before_it(bench, model, tmp_path):
+def test_the_callback_reaches_the_history_and_a_logger_listed_before_it(bench, keras, model, fit, tmp_path):
     callback = matcha.callbacks.KerasEnergyCallback(quiet=True)
     with bench.running():
         history = fit(model(), keras.callbacks.CSVLogger(tmp_path / "log.csv"), callback).history
@@ -88,7 +92,7 @@ def test_the_callback_reaches_the_history_and_a_logger_listed_before_it(bench, m
     assert len(bench.steps()) == callback.result.total_steps == 20
 
 
-def test_each_step_gets_its_own_energy_when_it_is_reported_after_the_next_was_queued(bench, cuda):
+def test_each_step_gets_its_own_energy_when_it_is_reported_after_the_next_was_queued(bench, cuda, keras):
     class Loss:
         """Keras reads it on a thread of its pool, where that waits for the GPU."""
 

@@ -1,6 +1,5 @@
 """The real Lightning Trainer under both of its names, on the manual clock."""
 
-import importlib
 import pickle
 
 import pytest
@@ -9,7 +8,6 @@ import opentelemetry_instrumentation_matcha as matcha
 from support.bench import ENERGY
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("lightning")
 pytestmark = [pytest.mark.torch, pytest.mark.filterwarnings("ignore")]
 
 
@@ -19,8 +17,7 @@ def near(value):
 
 @pytest.fixture(params=["lightning.pytorch", "pytorch_lightning"])
 def pl(request):
-    pytest.importorskip(request.param)
-    return importlib.import_module(request.param)
+    return pytest.importorskip(request.param)
 
 
 @pytest.fixture
@@ -134,7 +131,7 @@ def test_the_callbacks_can_be_pickled_while_they_train(bench, module, fit, expli
     with bench.running():
         fit(made := Pickling(), max_epochs=1, callbacks=[matcha.callbacks.LightningEnergyCallback()] * explicit)
     assert (type(made.copies).__name__, len(bench.steps())) == (
-        "LightningEnergyCallback" if explicit else "MatchaTracker",
+        "LightningEnergyCallback" if explicit else "MatchaCallback",
         8,
     )
 
