@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 from .._kernels.traces.model import Trace
 from .._kernels.traces.timing import MIN_APPORTIONED_S, ApportionedEnergy
-from .._records.finding import find_files
 from .._records.model import EnergyRecord, Record, RecordError, SessionEndRecord, StartRecord, StepRecord
-from .._records.reader import error_at, read_run_file
+from .._records.reader import error_at, find_files, read_run_file
 
 # Records must cover this share of a trace. The little that is missing is filled in at their mean power.
 _MIN_COVERAGE = 0.99

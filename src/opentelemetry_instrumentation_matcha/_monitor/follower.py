@@ -17,7 +17,6 @@ from typing import BinaryIO, NamedTuple
 
 from .._files import GZIP_MAGIC, CutOffError, FileError, open_text
 from .._meter.clock import Clock
-from .._records.finding import find_files
 from .._records.model import (
     SHORTEST_UUID,
     EnergyRecord,
@@ -30,7 +29,7 @@ from .._records.model import (
     StartRecord,
     StepRecord,
 )
-from .._records.reader import MAX_LINE_LENGTH, RunFileError, find_record
+from .._records.reader import MAX_LINE_LENGTH, RunFileError, find_files, find_record
 from .._records.usematcha import Sessions
 from .snapshot import Run
 

@@ -9,9 +9,8 @@ import statistics
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from ..details import GpuState
 from ..peers import IDLE_UTILIZATION, median_gpu
-from ..process import Process
+from ..process import GpuState, Process
 from ..step_series import StepSeries
 from ..summary import Interval, RunTotal
 from .series import GpuPower, power_by_gpu

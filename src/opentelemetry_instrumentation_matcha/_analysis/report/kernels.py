@@ -5,8 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Mapping, Sequence
 
-from ..details import Capture, KernelSums, known_sum
-from ..process import Process
+from ..process import Capture, KernelSums, Process, known_sum
 from ..step_series import StepSeries
 from .gpus import stepping_gpus
 

@@ -6,8 +6,7 @@ from collections.abc import Sequence
 
 from ..._energy.tariff import Tariff
 from ..comparison import named
-from ..details import known_sum
-from ..process import Process
+from ..process import Process, known_sum
 from ..runs import Run
 from ..summary import RunSummary, RunTotal, summarize
 from .findings import findings_of

@@ -1,1 +1,0 @@
-from .reader import find_files as find_files  # MOVED
