@@ -49,6 +49,15 @@ def test_a_span_can_be_made_to_tell_another_processor():
     assert len(traces.exporter.get_finished_spans()) == 1
 
 
+def test_a_proxy_passes_on_the_call_that_comes_before_a_spans_end():
+    traces, ending, proxy = Traces(), [], type("Proxy", (sdk.ProcessorProxy,), {})()
+    span, traces.processor._on_ending = traces.start("a"), ending.append
+    proxy._processor = sdk.processor_of(span)
+    sdk.set_processor(span, proxy)
+    span.end()
+    assert (ending, len(traces.exporter.get_finished_spans())) == ([span], 1)
+
+
 def test_a_copy_has_more_attributes_and_other_times():
     traces = Traces(span_limits=SpanLimits(max_attributes=2))
     traces.start("a", attributes={"first": 0, "own": 1, "last": 0}).end()

@@ -32,6 +32,19 @@ def set_processor(span: Any, processor: object) -> None:
     span._span_processor = processor
 
 
+class ProcessorProxy:
+    """Stands in for a span's processor, and passes on to `_processor` whatever a subclass does not take itself."""
+
+    __slots__ = ()
+    _processor: Any
+
+    def _on_ending(self, span: Span) -> None:  # called for every span, and __getattr__ is several times slower
+        self._processor._on_ending(span)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_processor"), name)
+
+
 def copy_of_span(span: ReadableSpan, attributes: Attributes, times_ns: tuple[int, int] | None) -> ReadableSpan:
     """Copy a span with more attributes, and perhaps other times. The job's attributes win, and none is evicted."""
     own: Mapping[str, Any] = getattr(span, "_attributes", None) or {}
@@ -61,11 +74,13 @@ def set_valid_attributes(span: Span, attributes: Attributes) -> None:
 def batch_queues_have_room(processors: Iterable[Any]) -> bool:
     """Say whether every BatchSpanProcessor can take another span, with room left for the job's own."""
     for processor in processors:
-        with contextlib.suppress(AttributeError, TypeError):
-            batch = processor._batch_processor
+        try:  # not `suppress`, which is slower, as this is asked for every span
+            batch = getattr(processor, "_batch_processor", None)
             # Below a whole batch its worker sleeps, so waiting would not help.
-            if len(batch._queue) >= max(0.75 * batch._max_queue_size, batch._max_export_batch_size):
+            if batch and len(batch._queue) >= max(0.75 * batch._max_queue_size, batch._max_export_batch_size):
                 return False
+        except (AttributeError, TypeError):
+            continue
     return True
 
 
@@ -135,13 +150,14 @@ def logs_api() -> ModuleType | None:
 
 def processors_of(provider: Any, signal: str) -> tuple[Any, ...]:
     """Return a provider's span processors, metric readers or log processors, or none if it is not the SDK's."""
-    with contextlib.suppress(AttributeError, TypeError):
+    try:
         if signal == "traces":
             return tuple(provider._active_span_processor._span_processors)
         if signal == "logs":
             return tuple(provider._multi_log_record_processor._log_record_processors)
         return tuple(provider._metric_readers)
-    return ()
+    except (AttributeError, TypeError):
+        return ()
 
 
 class OtlpParts(NamedTuple):

@@ -1,7 +1,9 @@
 """A failure in one part of the pipeline costs the others nothing, and never costs the job a span."""
 
 import contextvars
+import gc
 import threading
+import weakref
 
 import pytest
 from opentelemetry import baggage, context, trace
@@ -93,7 +95,7 @@ def test_a_span_whose_measurement_never_comes_goes_on_while_the_job_runs(bench, 
             bench.work(12)
             bench.provider.force_flush()
         else:
-            bench.work(75)
+            bench.work(85)
         (span,) = bench.spans("step")
     assert ENERGY not in span.attributes
     assert len(bench.spans("step")) == 1
@@ -160,6 +162,59 @@ def test_processors_are_called_with_the_jobs_context_and_baggage(bench):
     assert seen["load", "end"] == ("vision", epoch, "request 7")
     assert (seen["train.step", "start"], seen["train.step", "end"][0]) == ("vision", "vision")
     assert bench.spans("train.step")[0].parent is None
+
+
+def test_a_span_that_the_job_keeps_does_not_keep_its_context(bench):
+    """Or a variable that holds the previous span would keep every span of the run."""
+    previous, spans = contextvars.ContextVar("previous"), []
+    with bench.running():
+        for _ in range(5):
+            previous.set(bench.span("step", 0.1))
+            spans.append(weakref.ref(previous.get()))
+        bench.provider.force_flush()
+        gc.collect()
+        assert [span() is not None for span in spans] == [False] * 4 + [True]
+
+
+def test_a_step_that_was_waited_for_has_reached_the_processors():
+    provider = provider_with(exporter := BlockedExporter())
+    with session(backend="simulated", tracer_provider=provider) as running:
+        running.step_begin()
+        estimate = running.step_end(1)
+        threading.Timer(0.5, exporter.may_end.set).start()
+        assert estimate.wait(60).settled
+        assert [span.name for span in exporter.get_finished_spans()] == ["train.step"]
+
+
+def test_each_span_is_told_once_while_threads_end_and_flush_them_and_the_run_stops():
+    provider, late = provider_with(exporter := InMemorySpanExporter()), []
+    running, tracer = Session(backend="simulated", tracer_provider=provider).start(), provider.get_tracer("test")
+
+    def end_spans(thread):
+        for number in range(300):
+            tracer.start_span(name := f"{thread} {number}").end()
+            if number == 100 and provider.force_flush() and name not in {s.name for s in exporter.get_finished_spans()}:
+                late.append(name)
+
+    threads = [threading.Thread(target=end_spans, args=[number]) for number in range(4)]
+    for thread in threads:
+        thread.start()
+    eventually(exporter.get_finished_spans)
+    running.stop()
+    for thread in threads:
+        thread.join()
+    names = [span.name for span in exporter.get_finished_spans() if span.name != "train.run"]
+    assert (len(names), len(set(names)), late) == (1200, 1200, [])
+
+
+def test_a_stuck_processor_is_given_up_with_a_warning(warnings, monkeypatch):
+    monkeypatch.setattr(span_queue, "STALL_S", 0.05)
+    monkeypatch.setattr(span_queue, "_EXPORT_WAIT_S", 0.05)
+    provider = provider_with(exporter := BlockedExporter())
+    with session(backend="simulated", tracer_provider=provider):
+        provider.get_tracer("test").start_span("a").end()
+    exporter.may_end.set()
+    assert warnings() == ["matcha: one of the job's span processors is stuck, so the last spans are lost"]
 
 
 def test_a_step_gets_its_estimate_while_a_fit_is_under_way(monkeypatch):

@@ -131,12 +131,12 @@ class Window:
             start = began
         if (seconds := end - start) <= 0:
             return Measurement(start, end)
-        energies = {sensor: self._energy(sensor, start, end, estimated) for sensor in (*sensors, *selection.host)}
-        known = {sensor: energy for sensor, energy in energies.items() if energy.known_s >= _LEAST_KNOWN * seconds}
-        gpus, sources = [], set()
+        gpus, sources, host, has_gap = [], set(), {}, False
         joules = peak_w = fitted_j = error_j = timing_error_j = 0.0
         for sensor in sensors:
-            if (energy := known.get(sensor)) is None:
+            energy = self._energy(sensor, start, end, estimated)
+            has_gap |= energy.known_s < seconds - ROUNDING_S
+            if energy.known_s < _LEAST_KNOWN * seconds:
                 continue
             gpus.append(GpuUse.of(sensor, energy))
             sources.add(sensor.source_of(energy))
@@ -149,6 +149,9 @@ class Window:
             else:
                 steps = 0 if self.is_warmup else self.step_count
                 timing_error_j += step_times.host_clock_error_j(sensor, start, end, energy.joules, steps)
+        for sensor in selection.host:
+            if (energy := self._energy(sensor, start, end, estimated)).known_s >= _LEAST_KNOWN * seconds:
+                host[sensor] = energy
         # A sum that lacks a GPU would pass for a cheap step, so then only the other GPUs' own figures are given.
         total_j = joules if gpus and len(gpus) == len(sensors) else None
         return Measurement(
@@ -159,10 +162,10 @@ class Window:
             peak_power_w=total_j and max(total_j / seconds, peak_w),
             gpus=tuple(gpus),
             source=weakest_source(sources),
-            incomplete=bool(gpus) and any(energies[sensor].known_s < seconds - ROUNDING_S for sensor in sensors),
+            incomplete=bool(gpus) and has_gap,
             shared=selection.is_shared(sensors) if gpus else None,
-            cpu_energy_j=host_energy_j("cpu", selection.host, known) if selection.host else None,
-            dram_energy_j=host_energy_j("dram", selection.host, known) if selection.host else None,
+            cpu_energy_j=host_energy_j("cpu", selection.host, host) if host else None,
+            dram_energy_j=host_energy_j("dram", selection.host, host) if host else None,
             error_j=total_j and math.hypot(error_j, timing_error_j),
             attribution=None if not gpus else "fitted" if fitted_j > joules / 2 else "integrated",
         )

@@ -19,6 +19,7 @@ from .._semconv import MOST_VALUES, Attributes, StepSource
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
+    from opentelemetry.trace import SpanContext
 
     from .span_queue import PendingSpan
 
@@ -30,6 +31,14 @@ class SpanIds(NamedTuple):
     span_id: int
     parent_id: int | None = None
     is_sampled: bool = True
+
+    @classmethod
+    def of(cls, span: SpanContext, parent: SpanContext | None) -> SpanIds | None:
+        """Return a span's ids, or None if its tracer does nothing, so that it is invalid or stands for its parent."""
+        parent_id = parent.span_id if parent and parent.is_valid else None
+        if not span.is_valid or span.span_id == parent_id:
+            return None
+        return cls(span.trace_id, span.span_id, parent_id, span.trace_flags.sampled)
 
 
 @dataclass(slots=True)
@@ -68,17 +77,20 @@ class MeasuredSpan:
     measurement: Measurement
     start_ns: int
     end_ns: int
-    context: Context | None = None  # the job's own, when it ended
-    ids: SpanIds | None = None  # set by the span output, which comes first; None if there is no tracer
+    context: Context | None = None  # the job's, at the end of a span that we are to make
+    place: tuple[SpanContext, SpanContext | None] | None = None  # it and its parent, set by the span output
     # Of a step:
     steps: Steps | None = None
     children: Sequence[MeasuredSpan] = ()  # its automatic phases
     phases: Sequence[PhaseUse] = ()  # its energy by phase
     # Of a span that the job made itself:
     pending: PendingSpan | None = None
-    scope: str | None = None
-    kind: str | None = None  # unless it is INTERNAL
     host_duration_s: float | None = None  # if it was moved to the GPU's clock
+
+    @property
+    def ids(self) -> SpanIds | None:
+        """None if no span was made of it."""
+        return SpanIds.of(*self.place) if self.place else None
 
 
 class LoggedValues(NamedTuple):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
+from opentelemetry.trace import SpanKind
 
 from .._devices.base import Identity
 from .._job.process import random_id
@@ -229,13 +230,14 @@ def _span_record(span: MeasuredSpan, rank: int | None) -> model.Record:
         host_duration_s=span.host_duration_s,
         name=str(span.name),
         role=None if span.steps else span.role,
-        scope=span.scope,
-        kind=span.kind,
         start_ns=span.start_ns,
         end_ns=span.end_ns,
         rank=rank,
         **fields,
     )
+    if own := span.pending and span.pending.span:
+        record.scope = str(own.instrumentation_scope.name) if own.instrumentation_scope else ""
+        record.kind = None if own.kind is SpanKind.INTERNAL else own.kind.name
     if steps := span.steps:
         record.step, record.step_gap, record.step_source = steps.last, steps.count, steps.source.value
         record.warmup, record.train_metrics, record.tokens = steps.is_warmup, dict(steps.values) or None, steps.tokens

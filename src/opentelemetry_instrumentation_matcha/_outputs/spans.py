@@ -66,20 +66,18 @@ class SpanOutput(Output):
 
     @property
     def run_ids(self) -> SpanIds | None:
-        return _ids(self._run, _span_context(self._run_parent))
+        return SpanIds.of(self._run, _span_context(self._run_parent))
 
     def add_span(self, span: MeasuredSpan) -> None:
-        parent = None
         if pending := span.pending:
             parent = pending.span.context
-            span.ids = _ids(parent, pending.span.parent)
+            span.place = parent, pending.span.parent
             times = None if span.host_duration_s is None else (span.start_ns, span.end_ns)
             pending.span = _sdk_internals.copy_of_span(pending.span, self._attributes_of(span), times)
-        if not self._makes_step_spans():
-            return
-        parent = parent or self._make(span, None, span.context)
-        for child in span.children:
-            self._make(child, parent, span.context)
+            if span.children and self._makes_step_spans():
+                self._make_children(span, parent, pending.context())
+        elif self._makes_step_spans():
+            self._make_children(span, self._make(span, None, span.context), span.context)
 
     def add_child(self, parent: SpanIds, name: str, attributes: Attributes, start_ns: int, end_ns: int) -> int | None:
         """Make a span that has no measurement of its own, such as a kernel's, and return its id. Any task may."""
@@ -91,14 +89,13 @@ class SpanOutput(Output):
         if not run:
             return
         span = self._start_run_span() if self._is_descendant else self._run_span
-        run.ids = _ids(span.get_span_context(), _span_context(self._run_parent))
+        run.ids = SpanIds.of(span.get_span_context(), _span_context(self._run_parent))
         if run.is_worth_reporting:
             span.set_attributes(self._attributes.of_process() | _run_attributes(run) | {names.ROLE: "run"})
-            self._queue.add(self._queue.hold(span, lambda span: span.end(run.end_ns)))
+            self._queue.release(self._queue.hold(span, lambda span: span.end(run.end_ns)))
 
     def _attributes_of(self, span: MeasuredSpan) -> Attributes:
-        attributes = self._attributes.of_process() | _energy_attributes(span.measurement)
-        attributes[names.ROLE] = span.role
+        attributes = {**self._attributes.of_process(), **_energy_attributes(span.measurement), names.ROLE: span.role}
         if span.steps:
             attributes |= _step_attributes(span.steps, span.measurement.energy_j)
         if span.host_duration_s is not None:
@@ -107,8 +104,12 @@ class SpanOutput(Output):
 
     def _make(self, span: MeasuredSpan, parent: trace.SpanContext | None, job: Context | None) -> trace.SpanContext:
         made = self._start_and_queue(span.name, self._attributes_of(span), span.start_ns, span.end_ns, parent, job)
-        span.ids = _ids(made, parent)
+        span.place = made, parent
         return made
+
+    def _make_children(self, span: MeasuredSpan, parent: trace.SpanContext, job: Context | None) -> None:
+        for child in span.children:
+            self._make(child, parent, job)
 
     def _start_and_queue(
         self,
@@ -194,14 +195,6 @@ def _call_in(context: Context | None, function: Callable[..., Any], *args: objec
         return function(*args, **kwargs)
     finally:
         otel_context.detach(token)
-
-
-def _ids(span: trace.SpanContext, parent: trace.SpanContext | None) -> SpanIds | None:
-    """Return None for the span of a tracer that does nothing, which is invalid or stands for its parent."""
-    parent_id = parent.span_id if parent and parent.is_valid else None
-    if not span.is_valid or span.span_id == parent_id:
-        return None
-    return SpanIds(span.trace_id, span.span_id, parent_id, span.trace_flags.sampled)
 
 
 def _with_span(span: trace.SpanContext, context: Context | None) -> Context:

@@ -19,7 +19,7 @@ import time
 import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 from .. import _sdk_internals
@@ -108,9 +108,9 @@ class LastExports:
                     if now - float(sent_at) < _NOTICE_LIFE_S:
                         self._known_dead.update(routes)
 
-    def takes_everything(self, processor: object) -> bool:
-        """Say whether a processor needs no room in its queue. At the exit, a dead collector would never make any."""
-        return self._began < math.inf and self._watch_of(processor) is not None
+    def needing_room(self, processors: Sequence[object]) -> Sequence[object]:
+        """Return the processors that drop what finds their queue full. At the exit, those that we watch keep it."""
+        return processors if self._began == math.inf else [each for each in processors if not self._watch_of(each)]
 
     def limit_shutdowns(self) -> None:
         """Bound the waiting of the providers' own exit handlers, which still run in their turn after this one."""

@@ -68,7 +68,7 @@ class Providers:
     def have_room(self) -> bool:
         """Say whether the job's batch processors can take another span."""
         processors = _sdk_internals.processors_of(self.tracer_provider, "traces")
-        return _sdk_internals.batch_queues_have_room(p for p in processors if not last_exports.takes_everything(p))
+        return _sdk_internals.batch_queues_have_room(last_exports.needing_room(processors))
 
     def _find(self, signal: str, given: object, api: ModuleType, use: Callable[[Any], None]) -> None:
         get_global = getattr(api, f"get_{signal}_provider")

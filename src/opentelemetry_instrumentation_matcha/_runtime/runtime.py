@@ -98,10 +98,12 @@ class Runtime:
     def stop(self) -> None:
         """End the run, and leave the process as it was."""
         self._is_stopped = True
-        self.finish()
-        self.stop_watching()
-        self._providers.detach()
-        self._fork_hook.undo()
+        try:
+            self.finish()
+        finally:  # Ctrl-C may cut short the wait for a slow exporter
+            self.stop_watching()
+            self._providers.detach()
+            self._fork_hook.undo()
 
     # What the providers call
 

@@ -13,6 +13,7 @@ from .._job.launchers import spans_hosts
 from .._log import warn_once
 from .._meter.accounts import RunAccount, RunTotals
 from .._meter.devices import Scope
+from .._meter.meter import LONGEST_END_S, STALL_S
 from .._meter.sensor import Sensor, weakest_source
 from .._meter.window import Measurement, Window
 from .._outputs.pipeline import LoggedValues, MeasuredRun, MeasuredSpan, Output, StepTotals
@@ -111,7 +112,7 @@ class SessionRun(Output):
     def begin_step(self, start: float | None = None, *, is_published: bool) -> SessionStep:
         """Begin a step now, or at a boundary that has been marked already."""
         start = start or self._meter.boundaries.mark_step()
-        return SessionStep(self.tracker, start, self.scope, self._tariff, is_published=is_published)
+        return SessionStep(self.tracker, start, self.scope, self._tariff, self._run.flush, is_published=is_published)
 
     def end_step(self, step: SessionStep, number: int, count: int = 1, end: float | None = None) -> None:
         """End a step now, or at a boundary that has been marked already."""
@@ -124,7 +125,7 @@ class SessionRun(Output):
             if not shared_runtime.has_one_user(self.runtime):
                 self._meter.close_account(self._account)
                 self._conclude()
-                self._run.span_queue.wait_while_moving()
+                self._run.span_queue.flush(LONGEST_END_S, STALL_S)
             shared_runtime.release(self.runtime)
         return self._conclude()
 

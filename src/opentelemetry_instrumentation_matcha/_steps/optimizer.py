@@ -170,7 +170,10 @@ class OptimizerSteps:
         if self.on_phase:
             self.on_phase(now)
         if not tracker.optimizer_mutes:
-            self._note((now, id(optimizer), get_current()))
+            self._log.append(update := (now, id(optimizer), get_current()))  # as `_note` does, but a call cheaper
+            self._logged += 1
+            if self.on_update:
+                self.on_update(update)
             if now < tracker.step_spans_since:
                 tracker.values.last_step_end = now
         if now >= self._look_due:

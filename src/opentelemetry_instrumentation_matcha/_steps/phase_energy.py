@@ -56,15 +56,8 @@ class PhaseEnergy:
         self._meter.dropped["phase"] += len(self._automatic) == _MOST_WAITING
         self._automatic.append((name, measurement))
 
-    def take(self, step: Measurement, step_count: int, scope: Scope | None) -> tuple[_Phases, list[PhaseUse]]:
-        """Return the automatic phases of a step that get spans, and its energy by the name of each phase."""
-        automatic = self._take_automatic(step, scope)
-        for name, measurement in automatic:
-            self.add(name, measurement)
-        return self._within_span_rate(automatic, step.end, step_count), self._uses(step)
-
-    def _take_automatic(self, step: Measurement, scope: Scope | None) -> _Phases:
-        """Each is cut to the step, and measured on the step's GPUs."""
+    def take_automatic(self, step: Measurement, step_count: int, scope: Scope | None) -> _Phases:
+        """Add a step's automatic phases, cut to the step and measured on its GPUs, and return those that get spans."""
         waiting, phases = self._automatic, []
         while waiting and waiting[0][1].start < step.end:
             name, phase = waiting.popleft()
@@ -72,8 +65,10 @@ class PhaseEnergy:
             if end - start > ROUNDING_S:
                 same_gpus = [gpu.identity for gpu in phase.gpus] == [gpu.identity for gpu in step.gpus]
                 fits = same_gpus and (start, end) == (phase.start, phase.end)
-                phases.append((name, phase if fits else self._meter.estimate(Window(start, scope=scope), end)))
-        return phases
+                phase = phase if fits else self._meter.estimate(Window(start, scope=scope), end)
+                self.add(name, phase)
+                phases.append((name, phase))
+        return self._within_span_rate(phases, step.end, step_count)
 
     def _within_span_rate(self, phases: _Phases, step_end: float, step_count: int) -> _Phases:
         """The step's own span comes first. A step has all of its phases as spans or none, and of several, the last."""
@@ -86,7 +81,8 @@ class PhaseEnergy:
         self._spans_left = left - len(phases)
         return phases
 
-    def _uses(self, step: Measurement) -> list[PhaseUse]:
+    def take_uses(self, step: Measurement) -> list[PhaseUse]:
+        """Return a step's energy by the name of each phase."""
         if not self._waiting:
             return []
         waiting, counted_until = sorted(self._waiting, key=lambda phase: (phase.start, -phase.end)), step.start

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from opentelemetry.context import get_current
 
 from .._energy.tariff import Tariff
@@ -16,15 +18,26 @@ class SessionStep(StepWindow):
     """A step that begins now, and can give its result as soon as it has ended.
 
     Args:
+        flush: Settles what has ended and hands it to the job's processors, within some seconds.
         is_published: False if a framework's loop or a step span already tells the outputs of it.
     """
 
-    def __init__(self, tracker: StepTracker, start: float, scope: Scope, tariff: Tariff, *, is_published: bool) -> None:
+    def __init__(
+        self,
+        tracker: StepTracker,
+        start: float,
+        scope: Scope,
+        tariff: Tariff,
+        flush: Callable[[float], bool],
+        *,
+        is_published: bool,
+    ) -> None:
         super().__init__(tracker, StepSource.SESSION, start, 0, scope, is_warmup=False)
         if not is_published:
             self.activity = None
         self._tracker = tracker
         self._tariff = tariff
+        self._flush = flush
         self._is_published = is_published
         self._tokens_before = tracker.values.tokens
         self._tokens: int | None = None
@@ -55,9 +68,8 @@ class SessionStep(StepWindow):
         self._final = self._result(measurement, settled=True)
 
     def _wait(self, timeout_s: float) -> StepResult | None:
-        meter = self._tracker.meter
-        if not self._final and meter.boundaries.catch_up(timeout_s):  # a flush would cut a longer step short
-            meter.flush(timeout_s)
+        if not self._final and self._tracker.meter.boundaries.catch_up(timeout_s):  # or a flush would cut it short
+            self._flush(timeout_s)
         return self._final
 
     def _result(self, measurement: Measurement, *, settled: bool) -> StepResult:

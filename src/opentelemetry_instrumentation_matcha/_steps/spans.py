@@ -10,10 +10,9 @@ import fnmatch
 import functools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from opentelemetry import trace
-from opentelemetry.context import Context, get_current
+from opentelemetry.context import Context
 from opentelemetry.sdk.trace import ReadableSpan, Span, SpanProcessor
 
 from .. import _sdk_internals
@@ -25,7 +24,8 @@ from .._outputs.span_queue import SpanQueue
 from .._semconv import SCOPE, StepSource
 from .tracker import StepTracker
 
-_INTERNAL = trace.SpanKind.INTERNAL
+# Looking up an enum's member is slow, and these are needed for every span.
+_INTERNAL, _HOST, _MARKED = trace.SpanKind.INTERNAL, Timing.HOST, Timing.MARKED
 _JUST_NOW_S = 0.05  # ten of Python's turns at the GIL; a time further from now is one that the job has set
 
 
@@ -72,11 +72,10 @@ def is_in_step_span(context: Context | None = None) -> bool:
     return isinstance(current, _SpanWindow) and (current.in_step or current.step > 0)
 
 
-class _SpanWindow(Window):
+class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
     """The window of one span, which also stands in for its processor so as to hear of its end."""
 
     __slots__ = (
-        "_context",
         "_framework_step",
         "_is_marked",
         "_pending",
@@ -91,55 +90,48 @@ class _SpanWindow(Window):
     def __init__(self, spans: JobSpans, span: Span, processor: SpanProcessor, is_step: bool, in_step: bool) -> None:
         self._processor, self._queue = processor, spans.queue
         tracker = self._tracker = spans.tracker
-        super().__init__(tracker.meter.wall.monotonic(span.start_time), Timing.HOST)
+        super().__init__(tracker.meter.wall.monotonic(span.start_time), _HOST)
         self.in_step = in_step
         self.step_count = int(is_step)
         self._is_marked = False
         self._retimes = is_step or in_step or spans.retimes_all
         self._framework_step = tracker.framework_step
         if tracker.meter.boundaries.follows_span(is_step):
-            self.timing = Timing.MARKED
+            self.timing = _MARKED
             self.start = self._marked(self.start)
         self.step = tracker.begin_step_span(self.start) if is_step else 0  # its number
         self.activity = Activity(str(span.name), threading.get_ident(), is_step)
 
-    def __getattr__(self, name: str) -> Any:
-        """Whatever else the SDK tells a span's processor goes straight to the real one."""
-        return getattr(object.__getattribute__(self, "_processor"), name)
-
     def on_end(self, span: ReadableSpan) -> None:
         """Close the window, on the thread that ended the span."""
-        tracker = self._tracker
+        tracker, meter = self._tracker, self._tracker.meter
         pending = self._pending = self._queue.hold(span, self._processor.on_end)
         try:
-            end = tracker.meter.wall.monotonic(span.end_time)
-            if self.timing is Timing.MARKED:
+            end = meter.wall.monotonic(span.end_time)
+            if self.timing is _MARKED:
                 end = self._marked(end)
             if self.step:
                 tracker.end_own_step(end)
-            elif (
-                end >= tracker.meter.devices.torch.thread_due and threading.current_thread() is threading.main_thread()
-            ):
+            elif end >= meter.devices.torch.thread_due and threading.current_thread() is threading.main_thread():
                 tracker.look_at_thread(end)
-            self._context = get_current() if self.step else None
-            tracker.meter.close(self, end)
+            meter.close(self, end)
             if self.step and tracker.on_step_end:
                 tracker.on_step_end(end, self.step, 1)
         except Exception as error:  # noqa: BLE001
             report_bug("closing a span", error)
-            self._queue.add(pending)
+            self._queue.release(pending)
 
     def settled(self, measurement: Measurement) -> None:
         try:
             self._tracker.publish(self._describe(measurement), self)
         finally:
-            self._queue.add(self._pending)
+            self._queue.release(self._pending)
 
     def _marked(self, time: float) -> float:
         """Mark a time of the span's on the GPU. One that the job has set to some other moment stands as it is."""
         meter = self._tracker.meter
         if abs(meter.clock.now() - time) > _JUST_NOW_S:
-            self.timing, self._is_marked = Timing.HOST, False
+            self.timing, self._is_marked = _HOST, False
         elif mark := meter.boundaries.mark(is_step=self.step_count > 0):
             self._is_marked = True
             return mark
@@ -148,13 +140,11 @@ class _SpanWindow(Window):
     def _describe(self, measurement: Measurement) -> MeasuredSpan:
         own = self._pending.span
         if self._is_marked and self._retimes:  # so that its times are those that its energy is of
-            span = self._tracker.new_span(own.name, self._role(), measurement, self._context)
+            span = self._tracker.new_span(own.name, self._role(), measurement)
             span.host_duration_s = round(self.end - self.start, 6)
         else:
-            span = MeasuredSpan(own.name, self._role(), measurement, own.start_time, own.end_time, self._context)
+            span = MeasuredSpan(own.name, self._role(), measurement, own.start_time, own.end_time)
         span.pending = self._pending
-        span.scope = str(own.instrumentation_scope.name) if own.instrumentation_scope else ""
-        span.kind = None if own.kind is _INTERNAL else own.kind.name
         if self.step:
             span.steps = Steps(self.step, 1, StepSource.SPAN, durations_s=[measurement.duration_s])
         return span

@@ -86,6 +86,7 @@ class StepTracker:
         self.on_step_end: Callable[[float, int, int], None] | None = None
         """Called on the training thread with the time, number and count of any steps but the optimizer's."""
         self._pipeline = pipeline
+        self._has_phases = has_phases
         self._span_numbers = itertools.count(1)
         self._timings = TokenBucket(_TIMED_PER_SECOND, _TIMED_BURST)
         # The rest belongs to the settling task.
@@ -242,8 +243,10 @@ class StepTracker:
         """Give the outputs a settled window's span. A step first gets its values and its phases."""
         if steps := span.steps:
             self._add_values(steps, window.end, span.end_ns)
-            children, uses = self.phases.take(span.measurement, steps.count, window.scope)
-            span.children = [self.new_span(name, "phase", measurement) for name, measurement in children]
+            if self._has_phases:
+                children = self.phases.take_automatic(span.measurement, steps.count, window.scope)
+                span.children = [self.new_span(name, "phase", measurement) for name, measurement in children]
+            uses = self.phases.take_uses(span.measurement)
             span.phases = () if steps.is_warmup else uses
         elif span.role == "phase":
             self.phases.add(span.name, span.measurement)
