@@ -1,3 +1,4 @@
+import os
 import socket
 
 import pytest
@@ -132,3 +133,12 @@ def test_a_second_run_takes_the_instruments_over(bench):
         with bench.running(run_id=run_id):
             bench.train(1)
         assert list(bench.values("hw.energy", by="matcha.run_id")) == [run_id]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_after_the_run_does_not_report_its_parents_energy(bench):
+    with bench.running():
+        bench.span("step", 2, 500)
+    if not (child := os.fork()):
+        os._exit(len(bench.points("hw.energy")))
+    assert (os.waitpid(child, 0)[1], len(bench.points("hw.energy"))) == (0, 1)

@@ -145,10 +145,9 @@ class Meter:
 
     def estimate(self, window: Window, end: float) -> Measurement:
         """Return at once what a window has used until `end`, by the readings so far."""
-        if self.is_abandoned or not (selection := self.devices.selection):
+        selection = None if self.is_abandoned else self.devices.selection
+        if not (selection and all(sensor.take_readings() for sensor in selection.of(window.scope))):
             return Measurement(window.start, end)
-        for sensor in selection.of(window.scope):
-            sensor.take_readings()
         return window.measure(selection, self._step_times, end, self._lags_so_far(window, end), estimated=True)
 
     def add_scope(self, scope: Scope, is_ready: Callable[[Sensor], bool] = bool) -> tuple[Sensor, ...]:

@@ -102,7 +102,7 @@ class Window:
         self.start_lag = self.end_lag = NO_LAG
         self.step_count = 0
         self.activity: Activity | None = None  # what the job was doing, if that has a name to learn the power of
-        self.carried: dict[Sensor, RunningTotal] = {}  # only for a window that outlasts the sensors' history
+        self.carried: dict[Sensor, RunningTotal] | None = None  # only for a window that outlasts the sensors' history
 
     @property
     def gpu_start(self) -> float:
@@ -118,6 +118,7 @@ class Window:
 
     def carry(self, sensors: Iterable[Sensor], until: float) -> None:
         """Add up the energy so far, before the sensors forget it."""
+        self.carried = self.carried or {}
         for sensor in sensors:
             self.carried.setdefault(sensor, RunningTotal(sensor, self.gpu_start)).advance(min(until, self.gpu_end))
 
@@ -171,7 +172,7 @@ class Window:
         )
 
     def _energy(self, sensor: Sensor, start: float, end: float, estimated: bool) -> Energy:
-        if total := self.carried.get(sensor):
+        if self.carried and (total := self.carried.get(sensor)):
             return total.over(start, end, estimated=estimated)
         return sensor.estimate(start, end) if estimated else sensor.energy(start, end)
 

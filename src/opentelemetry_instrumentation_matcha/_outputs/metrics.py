@@ -31,6 +31,7 @@ class MetricOutput(Output):
     """Our instruments on one MeterProvider. Get it from `for_provider`, and tell it which run to `serve`."""
 
     _meter: Meter | None = None
+    _pid: int | None = None  # whose run that is; a forked child must not report its parent's
     _pipeline: Pipeline
     _attributes: RunAttributes
 
@@ -65,6 +66,7 @@ class MetricOutput(Output):
         if self._meter:
             self._pipeline.outputs.remove(self)
         self._pipeline, self._attributes, self._meter = pipeline, attributes, meter
+        self._pid = os.getpid()
         pipeline.outputs.append(self)
 
     def _forget_parent(self) -> None:
@@ -109,7 +111,7 @@ class MetricOutput(Output):
 
     def _observe(self, name: str, metric: Metric, points: Callable[[Meter], _Points]) -> None:
         def observe(options: CallbackOptions) -> Iterator[Observation]:
-            for value, attributes in points(self._meter) if self._meter else ():
+            for value, attributes in points(self._meter) if self._meter and self._pid == os.getpid() else ():
                 if value is not None:
                     yield Observation(value, attributes)
 

@@ -13,10 +13,7 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
-
-from opentelemetry.context import Context, get_current
+from typing import Any, Protocol
 
 from .._log import report_bug, warn_once
 from .._meter.clock import Clock, Task
@@ -31,22 +28,15 @@ _LONGEST_PASS_S = 0.25  # as long as a fork waits for a pass to end
 _IDLE_PASS_S = 10.0
 
 
-@dataclass(eq=False, slots=True)
-class PendingSpan:
+class PendingSpan(Protocol):
     """A span whose processors have yet to be told that it has ended."""
 
     span: Any
-    tell: Callable[[Any], object]
-    variables: contextvars.Context | None = None  # only for a span that must not be lost
-    is_told: bool = False
+    variables: contextvars.Context | None  # those of the thread that ended it, if it is held
+    is_told: bool
 
-    def context(self) -> Context | None:
-        """Return the OpenTelemetry context in which the span was held."""
-        variables = self.variables
-        return variables.copy().run(get_current) if variables else None  # a copy, as only one thread may run in it
-
-
-_NO_SPAN = PendingSpan(None, bool, is_told=True)
+    def tell(self) -> None:
+        """Call the processors."""
 
 
 class SpanQueue:
@@ -62,10 +52,10 @@ class SpanQueue:
         self._has_room = has_room
         self._held: dict[PendingSpan, float] = {}  # each since a time, until it is released
         self._ready: deque[PendingSpan] = deque()
-        self._newest = _NO_SPAN  # the last to join `_ready`
+        self._newest: PendingSpan | None = None  # the last to join `_ready`
         self._task: Task | None = None
         self._adding = threading.RLock()  # re-entrant, since a signal handler may end a span
-        self._is_open = False
+        self._is_open = self._drops_ours = False
         self._passed = 0
         self._full_since = math.inf
         self._check_due = -math.inf
@@ -84,11 +74,10 @@ class SpanQueue:
         """Say whether the caller is a processor that the task is calling, and so cannot wait for it."""
         return bool(self._task and self._task.is_current())
 
-    def hold(self, span: Any, tell: Callable[[Any], object]) -> PendingSpan:
-        """Keep a span that must not be lost. `tell` will be called once, with the caller's context and baggage."""
-        pending = PendingSpan(span, tell, contextvars.copy_context())
+    def hold(self, pending: PendingSpan) -> None:
+        """Keep a span that must not be lost. Its `tell` will be called once, with the caller's context and baggage."""
+        pending.variables = contextvars.copy_context()
         self._held[pending] = self._clock.now()
-        return pending
 
     def release(self, pending: PendingSpan) -> None:
         """Add a held span, unless it has been released already."""
@@ -109,8 +98,9 @@ class SpanQueue:
     def flush(self, timeout_s: float, stall_s: float = math.inf) -> bool:
         """Wait for the spans that are ready now to be passed on, unless none is for `stall_s`. Say whether all were."""
         self._release_older_than(_OVERDUE_AT_FLUSH_S)
-        last = self._newest
-        return self.is_own_thread() or wait_while_progressing(
+        if not (last := self._newest) or self.is_own_thread():
+            return True
+        return wait_while_progressing(
             self._clock, lambda: last.is_told, lambda: self._passed, stall_s=stall_s, timeout_s=timeout_s
         )
 
@@ -157,7 +147,10 @@ class SpanQueue:
             pending = self._ready.popleft()
         except IndexError:  # the end of the run has just given up on the rest
             return
-        _tell(pending)
+        if self._drops_ours and pending.variables is None:
+            pending.is_told = True
+        else:
+            _tell(pending)
         self._passed += 1
 
     def _release_older_than(self, seconds: float) -> None:
@@ -167,25 +160,21 @@ class SpanQueue:
                 self.release(pending)
 
     def _drop_our_spans(self) -> None:
-        ours = [pending for pending in self._ready.copy() if pending.variables is None]
-        for pending in ours:
-            pending.tell = bool  # which does nothing
-        if ours:
-            warn_once(
-                "slow processors", f"the job's span processors are too slow for the last {len(ours)} of our spans"
-            )
+        self._drops_ours = True
+        if count := sum(pending.variables is None for pending in self._ready.copy()):
+            warn_once("slow processors", f"the job's span processors are too slow for the last {count} of our spans")
 
     def _forget_ready(self) -> None:
         self._ready.clear()
-        self._newest = _NO_SPAN
+        self._newest = None
 
 
 def _tell(pending: PendingSpan) -> None:
     try:
         if pending.variables is None:
-            pending.tell(pending.span)
+            pending.tell()
         else:
-            pending.variables.run(pending.tell, pending.span)
+            pending.variables.run(pending.tell)
     except Exception as error:  # noqa: BLE001
         report_bug("passing a span to the job's processors", error)
     finally:  # the job may keep its span, which must not keep alive all that its context variables held

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextvars
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from opentelemetry import context as otel_context
@@ -18,9 +20,24 @@ from .._meter.meter import Meter
 from .._meter.window import Measurement
 from .._semconv import Attributes
 from .pipeline import MeasuredRun, MeasuredSpan, Output, RunAttributes, SpanIds, Steps
-from .span_queue import PendingSpan, SpanQueue
+from .span_queue import SpanQueue
 
 _PROPAGATOR = TraceContextTextMapPropagator()
+
+
+@dataclass(eq=False, slots=True)
+class _OurSpan:
+    """A span that we have started, and that the span queue is to end."""
+
+    span: Any
+    end_ns: int
+    job: Context | None = None
+    variables: contextvars.Context | None = None
+    is_told: bool = False
+
+    def tell(self) -> None:
+        """End the span, in the job's context."""
+        _call_in(self.job, self.span.end, self.end_ns)
 
 
 class SpanOutput(Output):
@@ -75,7 +92,8 @@ class SpanOutput(Output):
             times = None if span.host_duration_s is None else (span.start_ns, span.end_ns)
             pending.span = _sdk_internals.copy_of_span(pending.span, self._attributes_of(span), times)
             if span.children and self._makes_step_spans():
-                self._make_children(span, parent, pending.context())
+                variables = pending.variables  # copied to be read, since only one thread at a time may run in them
+                self._make_children(span, parent, variables.copy().run(otel_context.get_current) if variables else None)
         elif self._makes_step_spans():
             self._make_children(span, self._make(span, None, span.context), span.context)
 
@@ -92,7 +110,8 @@ class SpanOutput(Output):
         run.ids = SpanIds.of(span.get_span_context(), _span_context(self._run_parent))
         if run.is_worth_reporting:
             span.set_attributes(self._attributes.of_process() | _run_attributes(run) | {names.ROLE: "run"})
-            self._queue.release(self._queue.hold(span, lambda span: span.end(run.end_ns)))
+            self._queue.hold(pending := _OurSpan(span, run.end_ns))  # so that it is waited for as the job's spans are
+            self._queue.release(pending)
 
     def _attributes_of(self, span: MeasuredSpan) -> Attributes:
         attributes = {**self._attributes.of_process(), **_energy_attributes(span.measurement), names.ROLE: span.role}
@@ -129,7 +148,7 @@ class SpanOutput(Output):
         within = _with_span(parent or trace.INVALID_SPAN_CONTEXT, job) if parent or job else Context()
         span = _call_in(job, self._tracer.start_span, name, within, links=links, start_time=start_ns)
         _sdk_internals.set_valid_attributes(span, attributes)
-        self._queue.add(PendingSpan(span, lambda span: _call_in(job, span.end, end_ns)))
+        self._queue.add(_OurSpan(span, end_ns, job))
         made: trace.SpanContext = span.get_span_context()
         return made
 

@@ -6,10 +6,12 @@ until its energy is settled. They are then given a copy that carries it.
 
 from __future__ import annotations
 
+import contextvars
 import fnmatch
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -73,30 +75,35 @@ def is_in_step_span(context: Context | None = None) -> bool:
 
 
 class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
-    """The window of one span, which also stands in for its processor so as to hear of its end."""
+    """The window of one span, which hears of the span's end in place of its processor. It is a `PendingSpan`."""
 
     __slots__ = (
         "_framework_step",
         "_is_marked",
-        "_pending",
         "_processor",
         "_queue",
         "_retimes",
         "_tracker",
         "in_step",
+        "is_told",
+        "span",
         "step",
+        "variables",
     )
+    span: Any
+    variables: contextvars.Context | None
 
     def __init__(self, spans: JobSpans, span: Span, processor: SpanProcessor, is_step: bool, in_step: bool) -> None:
         self._processor, self._queue = processor, spans.queue
         tracker = self._tracker = spans.tracker
-        super().__init__(tracker.meter.wall.monotonic(span.start_time), _HOST)
+        meter = tracker.meter
+        super().__init__(meter.wall.monotonic(span.start_time), _HOST)
         self.in_step = in_step
         self.step_count = int(is_step)
-        self._is_marked = False
+        self._is_marked = self.is_told = False
         self._retimes = is_step or in_step or spans.retimes_all
         self._framework_step = tracker.framework_step
-        if tracker.meter.boundaries.follows_span(is_step):
+        if meter.boundaries.follows_span(is_step):
             self.timing = _MARKED
             self.start = self._marked(self.start)
         self.step = tracker.begin_step_span(self.start) if is_step else 0  # its number
@@ -105,7 +112,8 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
     def on_end(self, span: ReadableSpan) -> None:
         """Close the window, on the thread that ended the span."""
         tracker, meter = self._tracker, self._tracker.meter
-        pending = self._pending = self._queue.hold(span, self._processor.on_end)
+        self.span = span
+        self._queue.hold(self)
         try:
             end = meter.wall.monotonic(span.end_time)
             if self.timing is _MARKED:
@@ -119,13 +127,16 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
                 tracker.on_step_end(end, self.step, 1)
         except Exception as error:  # noqa: BLE001
             report_bug("closing a span", error)
-            self._queue.release(pending)
+            self._queue.release(self)
 
     def settled(self, measurement: Measurement) -> None:
         try:
             self._tracker.publish(self._describe(measurement), self)
         finally:
-            self._queue.release(self._pending)
+            self._queue.release(self)
+
+    def tell(self) -> None:
+        self._processor.on_end(self.span)
 
     def _marked(self, time: float) -> float:
         """Mark a time of the span's on the GPU. One that the job has set to some other moment stands as it is."""
@@ -138,13 +149,13 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
         return time
 
     def _describe(self, measurement: Measurement) -> MeasuredSpan:
-        own = self._pending.span
+        own = self.span
         if self._is_marked and self._retimes:  # so that its times are those that its energy is of
             span = self._tracker.new_span(own.name, self._role(), measurement)
             span.host_duration_s = round(self.end - self.start, 6)
         else:
             span = MeasuredSpan(own.name, self._role(), measurement, own.start_time, own.end_time)
-        span.pending = self._pending
+        span.pending = self
         if self.step:
             span.steps = Steps(self.step, 1, StepSource.SPAN, durations_s=[measurement.duration_s])
         return span
