@@ -8,8 +8,9 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _ABSENT = object()
 
 # Neither Python nor wrapt can remove a hook. So each is given one of ours, once, which calls whatever is listed here.
@@ -29,6 +30,15 @@ class Patches:
         previous = vars(owner).get(name, _ABSENT)
         setattr(owner, name, replacement)
         self._undoing.append(functools.partial(_restore, owner, name, previous, replacement))
+
+    def wrap(self, owner: Any, name: str) -> Callable[[_Function], _Function]:
+        """Return a decorator that puts a function in the place of another, whose name and signature it takes."""
+
+        def decorate(wrapper: _Function) -> _Function:
+            self.replace(owner, name, functools.update_wrapper(wrapper, getattr(owner, name)))
+            return wrapper
+
+        return decorate
 
     def when_imported(self, name: str, hook: Callable[[ModuleType], object]) -> None:
         """Call `hook` with a module once the job has imported it, or now if it has already."""

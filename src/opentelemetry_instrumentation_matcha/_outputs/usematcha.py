@@ -21,6 +21,8 @@ _Points = Iterable[tuple[float | None, dict[str, str]]]
 
 
 class _Step(NamedTuple):
+    """The latest step, or the steps of the latest log line."""
+
     steps: Steps
     measurement: Measurement
 

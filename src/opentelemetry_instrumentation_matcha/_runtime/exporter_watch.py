@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 import os
 import re
@@ -96,7 +95,7 @@ class ExporterWatch:
     def _watch_exporter(self) -> None:
         export = self.parts.exporter.export
 
-        @functools.wraps(export)
+        @self._patches.wrap(self.parts.exporter, "export")
         def export_and_note(*args: Any, **kwargs: Any) -> Any:
             began, result = time.monotonic(), None
             self._sender, self.unanswered_since = threading.get_ident(), self.unanswered_since or began
@@ -113,8 +112,6 @@ class ExporterWatch:
                 while self.overflow and len(queue) < (queue.maxlen or 0):
                     queue.appendleft(self.overflow.popleft())
             return result
-
-        self._patches.replace(self.parts.exporter, "export", export_and_note)
 
     def _count_items(self) -> None:
         """On their way in, because a full queue drops its oldest without a count."""

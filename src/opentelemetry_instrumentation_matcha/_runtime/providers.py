@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import functools
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, Protocol
@@ -80,7 +79,7 @@ class Providers:
         name = _sdk_internals.name_of_setter(api, signal)
         install = getattr(api, name)
 
-        @functools.wraps(install)
+        @self._patches.wrap(api, name)
         def install_and_attach(*args: object, **kwargs: object) -> None:
             nonlocal provider
             install(*args, **kwargs)
@@ -88,8 +87,6 @@ class Providers:
                 provider = get_global()
                 with _attaching:
                     use(provider)
-
-        self._patches.replace(api, name, install_and_attach)
 
     def _use_tracer_provider(self, provider: Any) -> None:
         self.tracer_provider = provider
@@ -118,7 +115,7 @@ class Providers:
         last_exports.watch(provider, signal)
         if add := getattr(provider, adder, None):
 
-            @functools.wraps(add)
+            @self._patches.wrap(provider, adder)
             def add_and_watch(*args: Any, **kwargs: Any) -> Any:
                 result = add(*args, **kwargs)
                 if self._attached:
@@ -126,14 +123,12 @@ class Providers:
                         last_exports.watch(provider, signal)
                 return result
 
-            self._patches.replace(provider, adder, add_and_watch)
-
     def _drain_before(self, provider: Any) -> None:
         """Our processor is added after the job's, which would otherwise flush and close while we still held spans."""
         self._run_first_at_exit()
         if force_flush := getattr(provider, "force_flush", None):
 
-            @functools.wraps(force_flush)
+            @self._patches.wrap(provider, "force_flush")
             def drain_and_flush(*args: Any, **kwargs: Any) -> Any:
                 timeout_ms = args[0] if args else kwargs.get("timeout_millis")
                 drained = False
@@ -142,15 +137,12 @@ class Providers:
                 flushed = force_flush(*args, **kwargs)
                 return flushed if drained else False
 
-            self._patches.replace(provider, "force_flush", drain_and_flush)
         if shutdown := getattr(provider, "shutdown", None):
 
-            @functools.wraps(shutdown)
+            @self._patches.wrap(provider, "shutdown")
             def drain_and_shut_down(*args: Any, **kwargs: Any) -> Any:
                 self._user.finish()
                 return shutdown(*args, **kwargs)
-
-            self._patches.replace(provider, "shutdown", drain_and_shut_down)
 
     def _run_first_at_exit(self) -> None:
         """Handlers run in reverse, and a provider registered its own, unwrapped, when it was built."""

@@ -6,7 +6,6 @@ training thread only notes each update in a log. The settling task reads the log
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
 from collections import deque
@@ -88,18 +87,16 @@ class OptimizerHooks:
     def _watch_construction(self, optimizer_class: Any) -> None:
         init = optimizer_class.__init__
 
-        @functools.wraps(init)
+        @self._patches.wrap(optimizer_class, "__init__")
         def watched_init(optimizer: object, *args: object, **kwargs: object) -> None:
             init(optimizer, *args, **kwargs)
             self._built(optimizer)
-
-        self._patches.replace(optimizer_class, "__init__", watched_init)
 
     def _watch_scaler(self, scaler_class: Any) -> None:
         """A GradScaler skips the update after an overflow, but the step has been paid for."""
         step = scaler_class.step
 
-        @functools.wraps(step)
+        @self._patches.wrap(scaler_class, "step")
         def watched_scaler_step(self_: object, optimizer: object, *args: object, **kwargs: object) -> object:
             outer, self._in_scaler = self._in_scaler, True
             try:
@@ -108,8 +105,6 @@ class OptimizerHooks:
                 self._in_scaler = outer
             self._updated(optimizer)
             return result
-
-        self._patches.replace(scaler_class, "step", watched_scaler_step)
 
     def _note_built(self, optimizer: object) -> None:
         self._searches_left = _UPDATES_TO_SEARCH

@@ -20,6 +20,8 @@ _Phases = list[tuple[str, Measurement]]
 
 
 class _Phase(NamedTuple):
+    """A measured phase, as its mean power, so that any part of it can be counted."""
+
     start: float
     end: float
     name: str

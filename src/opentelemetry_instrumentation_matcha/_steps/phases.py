@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import enum
-import functools
 import math
 import sys
 import threading
@@ -223,14 +222,12 @@ class PhaseHooks:
     ) -> None:
         original = getattr(owner, name)
 
-        @functools.wraps(original)
+        @self._patches.wrap(owner, name)
         def surrounded(*args: object, **kwargs: object) -> object:
             _call(before)
             result = original(*args, **kwargs)
             _call(after)
             return result
-
-        self._patches.replace(owner, name, surrounded)
 
     def _module_hook(self, is_compiling: Callable[[], bool]) -> Callable[[Any, object], None]:
         def hook(module: Any, inputs: object) -> None:
@@ -248,7 +245,7 @@ class PhaseHooks:
     ) -> None:
         original, is_compiling = getattr(owner, name), sys.modules["torch"].compiler.is_compiling
 
-        @functools.wraps(original)
+        @self._patches.wrap(owner, name)
         def watched(*args: object, **kwargs: object) -> object:
             phases = None if is_compiling() else self._call(self._listener, begin)
             has_returned = False
@@ -261,7 +258,6 @@ class PhaseHooks:
                     self._call(end, phases, has_returned)
 
         self._wrappers.append(watched)
-        self._patches.replace(owner, name, watched)
 
     def _listener(self, begin: Callable[[PhaseTracker], None]) -> PhaseTracker | None:
         if (phases := self._phases) and phases.is_listening:

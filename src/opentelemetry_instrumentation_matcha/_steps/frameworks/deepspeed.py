@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import weakref
 from collections.abc import Callable
 from types import ModuleType
@@ -71,11 +70,9 @@ def watch(deepspeed: ModuleType, patches: Patches) -> None:
     def wrap(owner: type, name: str, around: Callable[..., object]) -> None:
         method = getattr(owner, name)
 
-        @functools.wraps(method)
+        @patches.wrap(owner, name)
         def followed(engine: object, *args: object, **kwargs: object) -> object:
             return around(method, engine, *args, **kwargs)
-
-        patches.replace(owner, name, followed)
 
     def build(method: Any, engine: Any, /, *args: object, **kwargs: object) -> None:
         ours.building(engine)

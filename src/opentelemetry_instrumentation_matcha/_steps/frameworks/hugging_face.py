@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from types import ModuleType
 from typing import Any
@@ -88,7 +87,7 @@ def watch(trainer_module: ModuleType, patches: Patches) -> None:
     """Patch `Trainer.train` so that our callback follows each training run."""
     train = trainer_module.Trainer.train
 
-    @functools.wraps(train)
+    @patches.wrap(trainer_module.Trainer, "train")
     def followed_train(trainer: Any, *args: object, **kwargs: object) -> object:
         ours = TrainerLoopCallback()
         with _joining:
@@ -103,5 +102,3 @@ def watch(trainer_module: ModuleType, patches: Patches) -> None:
                     if isinstance(callback, LoopCallback):  # the Trainer has no hook for an exception
                         callback._end()
                 handler.callbacks = [callback for callback in handler.callbacks if callback is not ours]
-
-    patches.replace(trainer_module.Trainer, "train", followed_train)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 import threading
 from types import ModuleType
@@ -102,12 +101,10 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
         """Keras calls us from a pool of threads, by when the training thread has queued the next batch's work."""
         self._patches, self._marks, dispatch = Patches(), {}, callbacks.on_train_batch_end
 
-        @functools.wraps(dispatch)
+        @self._patches.wrap(callbacks, "on_train_batch_end")
         def mark_and_dispatch(batch: int, *args: object, **kwargs: object) -> object:
             self._mark(batch)
             return dispatch(batch, *args, **kwargs)
-
-        self._patches.replace(callbacks, "on_train_batch_end", mark_and_dispatch)
 
     @guarded
     def _mark(self, batch: int) -> None:
@@ -129,7 +126,7 @@ def watch(keras: ModuleType, patches: Patches) -> None:
     fit = keras.Model.fit
     signature = inspect.signature(fit)
 
-    @functools.wraps(fit)
+    @patches.wrap(keras.Model, "fit")
     def followed_fit(*args: Any, **kwargs: Any) -> object:
         callbacks: list[Any] = []
         with _joining:
@@ -146,5 +143,3 @@ def watch(keras: ModuleType, patches: Patches) -> None:
                 for callback in callbacks:
                     if isinstance(callback, LoopCallback):  # Keras has no hook for an exception
                         callback._end()
-
-    patches.replace(keras.Model, "fit", followed_fit)

@@ -87,7 +87,7 @@ class LightningLoopCallback(LoopCallback):
         self._patches = Patches()
         save = type(trainer).save_checkpoint
 
-        @functools.wraps(save)
+        @self._patches.wrap(type(trainer), "save_checkpoint")
         def followed_save(saver: object, *args: object, **kwargs: object) -> object:
             if saver is not trainer or self._is_evaluating:
                 return save(saver, *args, **kwargs)
@@ -97,17 +97,14 @@ class LightningLoopCallback(LoopCallback):
             finally:
                 self._saved()
 
-        self._patches.replace(type(trainer), "save_checkpoint", followed_save)
         if logger := next(iter(trainer.loggers), None):
             log = type(logger).log_metrics
 
-            @functools.wraps(log)
+            @self._patches.wrap(type(logger), "log_metrics")
             def followed_log(logging: object, metrics: Mapping[str, object], *args: object, **kwargs: object) -> object:
                 if logging is logger:
                     self._logged(metrics, trainer)
                 return log(logging, metrics, *args, **kwargs)
-
-            self._patches.replace(type(logger), "log_metrics", followed_log)
 
     @guarded
     def _saving(self) -> None:
@@ -139,7 +136,7 @@ def watch(package: ModuleType, patches: Patches) -> None:
     """Patch `Trainer.fit` so that our callback follows each training run."""
     fit = package.Trainer.fit
 
-    @functools.wraps(fit)
+    @patches.wrap(package.Trainer, "fit")
     def followed_fit(trainer: Any, *args: object, **kwargs: object) -> object:
         ours = None
         with _joining:
@@ -151,5 +148,3 @@ def watch(package: ModuleType, patches: Patches) -> None:
         finally:
             with _joining:
                 trainer.callbacks = [callback for callback in trainer.callbacks if callback is not ours]
-
-    patches.replace(package.Trainer, "fit", followed_fit)
