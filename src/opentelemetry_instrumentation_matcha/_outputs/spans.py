@@ -18,7 +18,7 @@ from .. import _semconv as names
 from .._job.process import JobProcess, Role
 from .._meter.meter import Meter
 from .._meter.window import Measurement
-from .._semconv import Attributes
+from .._semconv import Attributes, known
 from .pipeline import MeasuredRun, MeasuredSpan, Output, RunAttributes, SpanIds, Steps
 from .span_queue import SpanQueue
 
@@ -158,7 +158,7 @@ class SpanOutput(Output):
 
 def _energy_attributes(measurement: Measurement) -> Attributes:
     gpus = measurement.gpus
-    return _known(
+    return known(
         {
             names.ENERGY_J: measurement.energy_j,
             names.AVG_POWER_W: measurement.avg_power_w,
@@ -188,7 +188,7 @@ def _step_attributes(steps: Steps, joules: float | None) -> Attributes:
         names.ENERGY_PER_TOKEN_J: (joules and joules / steps.tokens) if steps.tokens else None,
         names.WARMUP: steps.is_warmup or None,
     }
-    return _known(attributes) | {names.TRAIN_METRIC_PREFIX + name: value for name, value in steps.values.items()}
+    return known(attributes) | {names.TRAIN_METRIC_PREFIX + name: value for name, value in steps.values.items()}
 
 
 def _run_attributes(run: MeasuredRun) -> Attributes:
@@ -198,11 +198,7 @@ def _run_attributes(run: MeasuredRun) -> Attributes:
         names.COST: tariff.cost(joules),
         names.CO2_G: tariff.co2_g(joules),
     }
-    return _energy_attributes(run.totals.measurement) | _known(totals)
-
-
-def _known(attributes: dict[str, Any]) -> Attributes:
-    return {name: value for name, value in attributes.items() if value is not None}
+    return _energy_attributes(run.totals.measurement) | known(totals)
 
 
 def _call_in(context: Context | None, function: Callable[..., Any], *args: object, **kwargs: object) -> Any:
