@@ -111,6 +111,7 @@ class MeasuredRun:
     end_ns: int
     is_worth_reporting: bool = True  # every Python program that is instrumented has a run, but few use a GPU
     exit_code: int | None = None
+    ended_by: str | None = None  # the name of a signal
     ids: SpanIds | None = None
 
 

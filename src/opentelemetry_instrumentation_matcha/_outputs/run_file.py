@@ -262,6 +262,7 @@ def _end_record(run: MeasuredRun, ids: SpanIds, steps: StepTotals) -> model.Reco
         co2_g=_significant(tariff.co2_g(joules)),
         end_ns=run.end_ns,
         exit_code=run.exit_code,
+        ended_by=run.ended_by,
         **tariff._asdict() | _measurement_fields(measurement) | _id_fields(ids),
     )
 

@@ -197,6 +197,7 @@ def _run_attributes(run: MeasuredRun) -> Attributes:
         names.ENERGY_WH: joules and joules / 3600,
         names.COST: tariff.cost(joules),
         names.CO2_G: tariff.co2_g(joules),
+        names.ENDED_BY: run.ended_by,
     }
     return _energy_attributes(run.totals.measurement) | known(totals)
 

@@ -307,6 +307,7 @@ class SessionEndRecord(Record, kw_only=True, tag="session_end"):
     span_id: str | None = None
     parent_span_id: str | None = None
     exit_code: int | None = None
+    ended_by: str | None = None
 
     @property
     def time_s(self) -> float:

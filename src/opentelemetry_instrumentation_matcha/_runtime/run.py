@@ -114,7 +114,7 @@ class Run:
         is_settled = self.meter.flush(timeout_s)
         return self.span_queue.flush(deadline - self.meter.clock.now()) and is_settled
 
-    def finish(self, exit_code: int | None = None) -> RunTotals | None:
+    def finish(self, exit_code: int | None = None, ended_by: str | None = None) -> RunTotals | None:
         """End the run: deliver what is held, and report the totals. Only the first call does anything."""
         if not self._finishing.acquire(blocking=False):
             return None
@@ -126,7 +126,7 @@ class Run:
             if totals := self.meter.finish():
                 self.tracker.finish(totals.measurement.end)
                 end_ns = self.meter.wall.unix_ns(totals.measurement.end)
-                ended = MeasuredRun(totals, end_ns, self._is_worth_reporting(totals), exit_code)
+                ended = MeasuredRun(totals, end_ns, self._is_worth_reporting(totals), exit_code, ended_by)
         self.pipeline.finish(ended)
         with Contained("passing on the last spans"):
             self.span_queue.close()
