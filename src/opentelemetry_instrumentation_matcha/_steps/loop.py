@@ -132,6 +132,8 @@ class Loop:
         with self._lock:
             if self in self._tracker.loops:
                 self._tracker.close_steps(self._window)
+                if self._tracker.counts_loop(self):  # or the next values would join its last step
+                    self._tracker.values.forget_order()
                 self._tracker.loops.remove(self)
                 self._meter.on_pass.remove(self._close_if_idle)
                 self._tracker.unmute_optimizer()

@@ -124,6 +124,16 @@ def test_only_training_tokens_count_and_only_once(bench, trainer, counted_by_tra
     assert [span.attributes["matcha.tokens"] for span in bench.spans("train.step")] == [40] * 12
 
 
+def test_what_is_recorded_after_training_joins_none_of_its_steps(bench, trainer):
+    with bench.running():
+        trainer(max_steps=2, include_num_input_tokens_seen="all").train()
+        bench.work(0.1)
+        matcha.record(tokens=7, accuracy=0.9)
+    last = bench.spans("train.step")[-1].attributes
+    assert (last["matcha.tokens"], last.get("matcha.train.metric.accuracy")) == (40, None)
+    assert bench.points("matcha.train.metric.accuracy")[0].value == 0.9
+
+
 def test_without_the_instrumentor_an_interruption_ends_the_callback(transformers, trainer):
     class Interrupt(transformers.TrainerCallback):
         def on_log(self, *arguments, **keywords):
