@@ -54,7 +54,7 @@ def test_each_card_counts_once_whatever_is_nested_in_it(make, time, source):
     devices = backend.devices()
     found = [device.identify() for device in devices]
     assert time.used(host, devices, 2) == approx([2 * IDLE_W, 600], abs=1e-3)
-    assert [(gpu.index, gpu.uuid, len(gpu.partitions)) for gpu in found] == [
+    assert [(gpu.index, gpu.uuid.partition("@")[0], len(gpu.partitions)) for gpu in found] == [
         (0, "intel-0000:0a:00.0", 2),
         (1, "intel-0000:1a:00.0", 2),
     ]

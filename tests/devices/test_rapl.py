@@ -44,7 +44,7 @@ def refuse(monkeypatch):
 
 
 def uuids(backend):
-    return [device.identify().uuid for device in backend.devices()]
+    return [device.identify().uuid.partition("@")[0] for device in backend.devices()]
 
 
 def test_packages_and_dram_count_once_and_nothing_else_counts(make, time):
@@ -54,7 +54,7 @@ def test_packages_and_dram_count_once_and_nothing_else_counts(make, time):
     devices = backend.devices()
     found = [device.identify() for device in devices]
     assert backend.is_present()
-    assert [(each.kind, each.uuid, each.index, each.vendor, each.model) for each in found] == [
+    assert [(each.kind, each.uuid.partition("@")[0], each.index, each.vendor, each.model) for each in found] == [
         ("cpu", "cpu-package-0", 0, "Intel", "Stand-in"),
         ("cpu", "cpu-package-1", 1, "Intel", "Stand-in"),
         ("dram", "dram-package-0", 0, "Intel", "DRAM"),

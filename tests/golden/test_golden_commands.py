@@ -180,13 +180,13 @@ def test_monitor(golden):
 def test_monitor_as_json(golden):
     status, out, err = script("monitor", "--once", "--json")
     masked = {"ts", "hostname", "host", "duration_s", "power_w", "peak_power_w", "energy_j", "utilization"}
-    snapshot = line(json.loads(out), masked | {"temperature_c"})
+    snapshot = line(json.loads(out), masked | {"temperature_c", "uuid"})
     golden("monitor-json.txt", transcript("monitor --once --json", status, snapshot, err))
 
 
 def test_doctor_as_json(golden):
     status, out, err = script("doctor", "--json", OTEL_TRACES_EXPORTER="console", OTEL_METRICS_EXPORTER="none")
-    report = json.loads(out)
+    report = json.loads(re.sub(r"@[0-9a-f]{16}", "@HOST", out))
     report["findings"] = [finding for finding in report["findings"] if finding["id"] == "simulated"]
     text = line(report, {"versions", "shortest_span_s", "update_period_s", "read_cost_s"})
     golden("doctor-json.txt", transcript("doctor --json", status, text, err))

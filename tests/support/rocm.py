@@ -239,10 +239,10 @@ class StandIn:
 
     def _reading(self, what, gpu, kind=None, *_):
         package, board = gpu.package, gpu.package.board
-        serial = gpu.serial if self._release >= (7, 0) else gpu.serial & ~(0xFF << 48)
+        digits = f"{gpu.serial if self._release >= (7, 0) else gpu.serial & ~(0xFF << 48):016x}"
         readings = {
             "gpu_device_bdf": f"0000:{gpu.bus:02x}:00.{gpu.partition}",
-            "gpu_device_uuid": f"{serial >> 56:02x}ff{board.device_id:04x}-0000-1000-80{serial >> 48 & 255:02x}-5eed",
+            "gpu_device_uuid": f"{digits[:2]}ff{board.device_id:04x}-0000-1000-80{digits[2:4]}-{digits[4:]}",
             "gpu_asic_info": {"market_name": board.name},
             "gpu_driver_info": {"driver_version": "6.12.12"},
             "gpu_kfd_info": {"node_id": gpu.node},

@@ -57,8 +57,10 @@ class AppleDevice(Device):
 
     def identify(self) -> Identity:
         chip = _sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode(errors="replace")
+        # Many Macs have one name, and a Mac's name changes with its network.
+        host = _sysctl("kern.bootsessionuuid").hex() or platform.node()
         return Identity(
-            uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, platform.node())}",
+            uuid=f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, host)}",
             index=0,
             model=f"{chip or 'Apple Silicon'} GPU",
             vendor="Apple",

@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from .base import Backend
-from .simulated import SimulatedBackend, SimulatedDevice, swell
+from .ids import with_host
+from .simulated import SimulatedBackend, SimulatedDevice, simulated_uuid, swell
 
 HOST_BACKEND = "rapl"
 """It measures the CPU and DRAM, beside whichever back end measures the accelerators."""
@@ -55,8 +56,9 @@ BACKENDS = ("auto", *(name for name in _VENDORS if name != HOST_BACKEND), "simul
 def choose_backends(name: str, wanted_indices: Iterable[int]) -> list[Backend]:
     """Return the back ends for one of BACKENDS. A simulation has enough GPUs for `wanted_indices`, and at least one."""
     if name == "simulated":
-        count = max(wanted_indices, default=0) + 1
-        return [SimulatedBackend([SimulatedDevice(index, swell(index), time.time) for index in range(count)])]
+        indices = range(max(wanted_indices, default=0) + 1)
+        gpus = [SimulatedDevice(index, swell(index), time.time, with_host(simulated_uuid(index))) for index in indices]
+        return [SimulatedBackend(gpus)]
     if name == "auto":
         return _present(_VENDORS)
     return [_backend(name), *_present([HOST_BACKEND])]

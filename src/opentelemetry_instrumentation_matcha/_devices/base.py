@@ -33,7 +33,7 @@ class LostError(DeviceError):
 class Identity:
     """Says who a device is. None of it changes while the job runs."""
 
-    uuid: str
+    uuid: str  # unique across hosts
     index: int  # the driver's own, as its command-line tool shows it
     model: str
     vendor: str

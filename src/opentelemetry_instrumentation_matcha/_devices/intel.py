@@ -12,12 +12,13 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from ctypes import c_double, c_void_p
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from . import intel_zes as zes
 from .base import Backend, Device, DeviceError, Identity, LostError, Status, UnsupportedError, WrappingCounter
+from .ids import with_host
 from .sysfs import children, optional_count, optional_text, read_count
 
 _T = TypeVar("_T")
@@ -78,9 +79,9 @@ class Card:
     integrated: bool
     usable: bool = True  # sysfs also lists the cards that a container or a scheduler keeps from this process
 
-    @property
+    @cached_property
     def uuid(self) -> str:
-        return f"intel-{self.address}"
+        return with_host(f"intel-{self.address}")  # Level Zero's UUID too is mostly made of the address
 
     def identity(self, index: int) -> Identity:
         """Return the card's identity, at its place in the driver's order."""

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from .base import Backend, Device, DeviceError, Identity, Kind, UnsupportedError, WrappingCounter, or_none
+from .ids import with_host
 from .sysfs import children, optional_text, read_count
 
 _INTERFACES = ("intel-rapl", "intel-rapl-mmio")  # two views of the same counters; AMD uses the first name too
@@ -57,7 +58,7 @@ class RaplBackend(Backend):
 
         def device(kind: Kind, name: str, index: int, parts: list[_Zone]) -> Device:
             identity = Identity(
-                uuid=f"{kind}-{name}",
+                uuid=with_host(f"{kind}-{name}"),
                 index=index,
                 model=model if kind == "cpu" else "DRAM",
                 vendor=vendor,

@@ -29,6 +29,7 @@ from .base import (
     UnsupportedError,
     or_none,
 )
+from .ids import repeats_across_hosts, with_host
 from .rocm_driver import BusyError, Card, Library, Node, Sysfs, has_amdsmi
 
 
@@ -193,6 +194,7 @@ def _group_by_sensor(
     devices, sensor_uuids = [], {}
     for (sensor, members), uuid in zip(packages, uuids, strict=True):
         unique = uuid if uuids.count(uuid) == 1 else f"{uuid}-{members[0].place}"  # cards with no serial number
+        unique = with_host(unique) if repeats_across_hosts(unique) else unique
         own_places = {die.place for die in members}
         sensor_uuids.update(dict.fromkeys(own_places, unique))
         gpu_ids = frozenset(node.gpu_id for node in nodes if node.address in own_places and node.gpu_id)

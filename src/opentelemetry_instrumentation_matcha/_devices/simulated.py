@@ -33,18 +33,22 @@ class SimulatedDevice(Device):
     Args:
         joules_at: The energy used up to a time on `clock`. It may raise DeviceError.
         clock: Unix time in seconds.
+        uuid: Its id, if that is not to be the same on every host.
     """
 
     counter_age_s = 0.0
 
-    def __init__(self, index: int, joules_at: Callable[[float], float], clock: Callable[[], float]) -> None:
+    def __init__(
+        self, index: int, joules_at: Callable[[float], float], clock: Callable[[], float], uuid: str | None = None
+    ) -> None:
         self._index = index
+        self._uuid = uuid or simulated_uuid(index)
         self._joules_at = joules_at
         self._clock = clock
         self._last_sample = 0
 
     def identify(self) -> Identity:
-        return Identity(simulated_uuid(self._index), self._index, "Simulated GPU", "simulated", SimulatedBackend.name)
+        return Identity(self._uuid, self._index, "Simulated GPU", "simulated", SimulatedBackend.name)
 
     def read_energy_j(self) -> float:
         return self._joules_at(self._clock())

@@ -10,7 +10,6 @@ import contextlib
 import functools
 import math
 import os
-import platform
 import threading
 import time
 import uuid
@@ -31,6 +30,7 @@ from .base import (
     UnsupportedError,
     or_none,
 )
+from .ids import with_host
 from .sysfs import optional_text
 
 _T = TypeVar("_T")
@@ -126,7 +126,7 @@ class TpuDevice(Device):
     def identify(self) -> Identity:
         model, bus_id = self._chip.model, self._chip.bus_id
         # A chip shows no serial number, and every host of a slice has the same addresses.
-        name = f"TPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{bus_id}.{platform.node()}')}"
+        name = f"TPU-{uuid.uuid5(uuid.NAMESPACE_DNS, with_host(bus_id))}"
         return Identity(
             uuid=name,
             index=self._index,
