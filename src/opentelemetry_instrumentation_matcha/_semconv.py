@@ -79,6 +79,7 @@ PROCESS_PID = "process.pid"
 CLOCK_DOMAIN = "matcha.clock_domain"
 PHASE = "matcha.phase"
 REASON = "matcha.reason"
+START_TIME = "matcha.start_time"
 
 # Metrics
 HW_ENERGY = "hw.energy"
@@ -178,6 +179,14 @@ def kernel_attributes(name: str, count: int, total_us: float, joules: float | No
         if source is not None:
             attributes[ENERGY_SOURCE] = source
     return attributes
+
+
+def counting_attributes(attempt: int | None, start_ns: int) -> Attributes:
+    """Return what keeps a process's device metrics apart from those of the run's other attempts.
+
+    Kubernetes restarts a job without numbering the attempt, so the start is needed too. It is in Unix milliseconds.
+    """
+    return known({ATTEMPT: attempt, START_TIME: start_ns // 10**6})
 
 
 def device_attributes(kind: str, index: int, uuid: str, vendor: str | None, model: str | None) -> Attributes:

@@ -17,7 +17,7 @@ from opentelemetry_instrumentation_matcha.testing import simulate
 from support.golden import grouped, line
 
 MASKED = {"process", "pid", "hostname", "cmd", "matcha_version", "trace_id", "span_id", "parent_span_id"}
-MASKED |= {"ts", "start_ns", "end_ns"}
+MASKED |= {"ts", "start_ns", "end_ns", "matcha.start_time"}
 
 
 class Job:
@@ -63,7 +63,7 @@ class Job:
     def metrics(self):
         data = self.reader.get_metrics_data()
         rows = [
-            (_heading(scope.scope, metric), f"{line(point.attributes, sort_keys=True)} {line(_value(point))}")
+            (_heading(scope.scope, metric), f"{line(point.attributes, MASKED, sort_keys=True)} {line(_value(point))}")
             for resource in (data.resource_metrics if data else ())
             for scope in resource.scope_metrics
             for metric in scope.metrics

@@ -46,6 +46,7 @@ def test_device_metrics_follow_the_semantic_conventions(bench):
         "hw.model": "Stand-in GPU",
         "matcha.run_id": "r1",
         "matcha.label.team": "vision",
+        "matcha.start_time": bench.run().start_time // 10**6,
     }
 
 

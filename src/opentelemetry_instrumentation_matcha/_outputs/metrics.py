@@ -7,8 +7,9 @@ import os
 import socket
 import statistics
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry.context import Context
 from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
@@ -22,9 +23,12 @@ from .._version import __version__
 from .pipeline import LoggedValues, MeasuredSpan, Output, Pipeline, RunAttributes
 
 _REPORT_LIFE_S = 30.0  # the provider's last collection comes after the meter has stopped
+_ENDED_RUN_LIFE_S = 120.0  # two exports at the SDK's default interval, so that all readers get a run's last totals
+_MOST_ENDED_RUNS = 1000  # in case nothing collects them
 _NO_SPAN = Context()  # or the SDK would look for an exemplar on the settling task
 
 _Points = Iterable[tuple[float | None, Attributes]]
+_Totals = dict[frozenset[tuple[str, Any]], float]  # a counter's, by their attributes
 
 
 class MetricOutput(Output):
@@ -34,6 +38,7 @@ class MetricOutput(Output):
     _pid: int | None = None  # whose run that is; a forked child must not report its parent's
     _pipeline: Pipeline
     _attributes: RunAttributes
+    _readings: _Readings
 
     def __init__(self, provider: MeterProvider) -> None:
         self._scope = provider.get_meter(names.SCOPE, __version__)
@@ -44,14 +49,18 @@ class MetricOutput(Output):
         self._origin = self._host
         self._gauges: set[str] = set()
         self._phases_j: dict[tuple[tuple[str, Any], ...], dict[str, float]] = {}
+        # The last totals of the process's other runs, each with when they may be forgotten.
+        self._ended: dict[str, deque[tuple[float, _Totals]]] = {n: deque(maxlen=_MOST_ENDED_RUNS) for n in _COUNTERS}
+        self._collected: dict[str, _Totals] = {}
+        self._has_several_readers = len(_sdk_internals.processors_of(provider, "metrics")) > 1
         self._step_energy = self._create(names.STEP_ENERGY)
         self._step_duration = self._create(names.STEP_DURATION)
         self._tokens = self._create(names.TRAIN_TOKENS)
         # Observable, because the SDK takes as long to count a phase as we do to measure it.
         self._observe(names.PHASE_ENERGY, METRICS[names.PHASE_ENERGY], self._phase_points)
-        for name in _DEVICE_POINTS:
-            self._observe(name, METRICS[name], functools.partial(self._device_points, name))
-        self._observe(names.DROPPED, METRICS[names.DROPPED], self._dropped_points)
+        for name in _READINGS:
+            points = self._counter_points if name in _COUNTERS else self._reading_points
+            self._observe(name, METRICS[name], functools.partial(points, name))
 
     @classmethod
     def for_provider(cls, provider: MeterProvider) -> MetricOutput:
@@ -65,14 +74,29 @@ class MetricOutput(Output):
         """Join a run's pipeline, and leave that of the run before."""
         if self._meter:
             self._pipeline.outputs.remove(self)
+        self._readings = self._next_readings(meter, attributes)
         self._pipeline, self._attributes, self._meter = pipeline, attributes, meter
         self._pid = os.getpid()
         pipeline.outputs.append(self)
+
+    def _next_readings(self, meter: Meter, attributes: RunAttributes) -> _Readings:
+        """A run that is started again goes on with its counters, which must not fall. Any other begins its own."""
+        if self._pid == os.getpid():
+            totals = {name: self._readings.totals(name) for name in _COUNTERS}
+            if (attributes.of_run, attributes.attempt) == (self._attributes.of_run, self._attributes.attempt):
+                return _Readings(meter, self._readings.attributes, totals)
+            for name, ended in self._ended.items():
+                if self._has_several_readers or totals[name] != self._collected.get(name):
+                    ended.append((meter.clock.now() + _ENDED_RUN_LIFE_S * self._has_several_readers, totals[name]))
+        counting = names.counting_attributes(attributes.attempt, meter.wall.unix_ns(meter.devices.began))
+        return _Readings(meter, attributes.of_run | self._host | counting, {})
 
     def _forget_parent(self) -> None:
         """Start from zero in a forked child, which would otherwise export its parent's points again."""
         _sdk_internals.forget_recorded([self._step_energy, self._step_duration, self._tokens])
         self._phases_j = {}
+        for ended in self._ended.values():
+            ended.clear()
         if self._forks_look_alike:
             self._origin = self._host | {names.PROCESS_PID: os.getpid()}
 
@@ -109,34 +133,63 @@ class MetricOutput(Output):
             return self._scope.create_histogram(name, unit, description, explicit_bucket_boundaries_advisory=buckets)
         return self._scope.create_counter(name, unit, description)
 
-    def _observe(self, name: str, metric: Metric, points: Callable[[Meter], _Points]) -> None:
+    def _observe(self, name: str, metric: Metric, points: Callable[[], _Points]) -> None:
         def observe(options: CallbackOptions) -> Iterator[Observation]:
-            for value, attributes in points(self._meter) if self._meter and self._pid == os.getpid() else ():
+            for value, attributes in points() if self._pid == os.getpid() else ():
                 if value is not None:
                     yield Observation(value, attributes)
 
         getattr(self._scope, f"create_observable_{metric.kind}")(name, [observe], metric.unit, metric.description)
 
-    def _phase_points(self, meter: Meter) -> _Points:
+    def _phase_points(self) -> _Points:
         for attributes, totals_j in self._phases_j.copy().items():
             for name, joules in totals_j.copy().items():
                 yield joules, dict(attributes) | self._origin | {names.PHASE: name}
 
-    def _value_points(self, name: str, meter: Meter) -> _Points:
+    def _value_points(self, name: str) -> _Points:
         yield self._pipeline.latest_values.get(name), self._attributes.of_process() | self._origin
 
-    def _device_points(self, name: str, meter: Meter) -> _Points:
-        if meter.reports_are_provisional:
-            return
-        gpus, now = meter.run.reports, meter.clock.now()
-        for report in gpus + meter.run.host_reports if name in (names.HW_ENERGY, names.HW_POWER) else gpus:
-            if METRICS[name].kind == "counter" or now - report.time < _REPORT_LIFE_S:
-                shared = self._attributes.of_run | self._host | _device_attributes(report)
-                yield from ((value, shared | own) for value, own in _DEVICE_POINTS[name](report, gpus))
+    def _reading_points(self, name: str) -> _Points:
+        return self._readings.points(name)
 
-    def _dropped_points(self, meter: Meter) -> _Points:
-        for reason, count in meter.dropped.items() if meter.started else ():
-            yield count, self._attributes.of_run | self._host | {names.REASON: reason}
+    def _counter_points(self, name: str) -> _Points:
+        totals, ended = self._readings.totals(name), self._ended[name]
+        self._collected[name] = totals.copy()
+        for _, earlier in ended.copy():
+            totals |= earlier
+        while ended and ended[0][0] <= self._readings.meter.clock.now():
+            ended.popleft()
+        return [(value, dict(attributes)) for attributes, value in totals.items()]
+
+
+class _Readings(NamedTuple):
+    """The points that come from one run's meter: those of its devices, and of what it dropped."""
+
+    meter: Meter
+    attributes: Attributes  # of them all
+    carried: Mapping[str, _Totals]  # from the run's earlier parts in this process, by counter
+
+    def points(self, name: str) -> _Points:
+        """Give a metric's points for this part of the run."""
+        meter = self.meter
+        if name == names.DROPPED:
+            for reason, count in meter.dropped.items() if meter.started else ():
+                yield count, self.attributes | {names.REASON: reason}
+        elif not meter.reports_are_provisional:
+            gpus, now = meter.run.reports, meter.clock.now()
+            for report in gpus + meter.run.host_reports if name in (names.HW_ENERGY, names.HW_POWER) else gpus:
+                if name in _COUNTERS or now - report.time < _REPORT_LIFE_S:
+                    shared = self.attributes | _device_attributes(report)
+                    yield from ((value, shared | own) for value, own in _DEVICE_POINTS[name](report, gpus))
+
+    def totals(self, name: str) -> _Totals:
+        """Give a counter's values over all the run's parts."""
+        totals = dict(self.carried.get(name, {}))
+        for value, attributes in self.points(name):
+            if value is not None:
+                key = frozenset(attributes.items())
+                totals[key] = totals.get(key, 0) + value
+        return totals
 
 
 def _forget_parents() -> None:
@@ -193,3 +246,5 @@ _DEVICE_POINTS: dict[str, Callable[[DeviceReport, Sequence[DeviceReport]], _Poin
     names.GPU_POWER_DEVIATION: _power_deviation,
     names.SAMPLER_ERRORS: lambda gpu, _: _one(gpu.failed_reads),
 }
+_READINGS = (*_DEVICE_POINTS, names.DROPPED)
+_COUNTERS = tuple(name for name in _READINGS if METRICS[name].kind == "counter")
