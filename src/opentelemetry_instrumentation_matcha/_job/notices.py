@@ -6,6 +6,7 @@ A notice is a datagram to a name in Linux's abstract socket namespace. It stays 
 from __future__ import annotations
 
 import contextlib
+import select
 import socket
 import sys
 from typing import Literal
@@ -15,12 +16,21 @@ from .process import JobProcess
 
 Topic = Literal["steps", "collectors"]
 
+_LONGEST_BYTES = 65_536  # of a notice; the rest is cut off
 
-def send_notice(process: JobProcess, topic: Topic, text: str = "") -> None:
-    """Tell the owner of this process's run something. It never blocks, and is lost if the owner is not listening."""
+
+def send_notice(process: JobProcess, topic: Topic, text: str = "", wait_s: float = 0.0) -> bool:
+    """Tell the owner of this process's run something, and say whether that was done.
+
+    It is not if the owner does not listen, or if its queue, which holds about ten notices, stays full for `wait_s`.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
-            sender.sendto(text.encode(), socket.MSG_DONTWAIT, _address(process, topic))
+            sender.settimeout(wait_s)
+            sender.connect(_address(process, topic))  # only then can the kernel say when the queue has room
+            sender.send(text.encode())
+            return True
+    return False
 
 
 class Notices:
@@ -41,12 +51,20 @@ class Notices:
             return self._socket is not None and self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b""
         return False
 
+    def wait(self) -> bool:
+        """Block until a notice is waiting. Return False at once if none can ever come."""
+        if not (listener := self._own_socket()):
+            return False
+        poll = select.poll()
+        poll.register(listener, select.POLLIN)
+        return bool(poll.poll())
+
     def take(self) -> list[str]:
         """Remove the waiting notices, and return their texts."""
         texts = []
         with contextlib.suppress(OSError):
             while listener := self._own_socket():
-                texts.append(listener.recv(512, socket.MSG_DONTWAIT).decode(errors="replace"))
+                texts.append(listener.recv(_LONGEST_BYTES, socket.MSG_DONTWAIT).decode(errors="replace"))
         return texts
 
     def close(self) -> None:
