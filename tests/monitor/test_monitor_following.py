@@ -191,6 +191,6 @@ def test_what_cannot_be_followed_is_named(path, tmp_path):
     path.write_text(Recording().text() + "Traceback\n")
     assert following(path)().problem == "skipped a line that is not a record"
     path.write_bytes(gzip.compress(b"x" * 9_000_000, 1))
-    assert following(path)().problem == f"{path}: a line is over 8,000,000 characters long"
+    assert following(path)().problem == f"{path}, line 1: over 8,000,000 characters long"
     os.mkfifo(pipe := tmp_path / "pipe")
     assert "only a regular file" in following(pipe)().problem

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 from opentelemetry_instrumentation_matcha._analysis.summary import summarize_runs
+from opentelemetry_instrumentation_matcha._files import MAX_LINE_LENGTH
 from opentelemetry_instrumentation_matcha._records.model import Record, RecordError
 from opentelemetry_instrumentation_matcha._records.reader import (
-    MAX_LINE_LENGTH,
     RunFileError,
     find_files,
     find_record,

@@ -73,7 +73,7 @@ class _Collector:
     def _join_parts(self, new: Process, position: int) -> Process:
         """Return the process that `new` is a later part of, else `new`."""
         copies = self._by_id[new.run_id, new.id]
-        earlier = [process for process in reversed(copies) if process.part < new.part]
+        earlier = [process for process in reversed(copies) if process.part < new.part] if new.part > 1 else []
         process = max(earlier, key=lambda process: self.positions[process] == position, default=new)
         if new.part != (process.part + 1 if earlier else 1):
             self._warn(f"{new.file}: part {new.part - 1} of this process is missing, so its steps are left out")

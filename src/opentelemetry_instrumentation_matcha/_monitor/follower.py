@@ -15,7 +15,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from .._files import GZIP_MAGIC, CutOffError, FileError, open_text
+from .._files import GZIP_MAGIC, CutOffError, FileError, numbered_lines, open_text
 from .._meter.clock import Clock
 from .._records.model import (
     SHORTEST_UUID,
@@ -29,7 +29,7 @@ from .._records.model import (
     StartRecord,
     StepRecord,
 )
-from .._records.reader import MAX_LINE_LENGTH, RunFileError, find_files, find_record
+from .._records.reader import RunFileError, find_files, find_record
 from .._records.usematcha import Sessions
 from .snapshot import Run
 
@@ -172,9 +172,7 @@ def _both_ends(file: Path) -> list[str]:
     head: list[str] = []
     tail: collections.deque[str] = collections.deque(maxlen=_TAIL_LINES)
     with contextlib.suppress(CutOffError), open_text(file) as text:
-        while line := text.readline(MAX_LINE_LENGTH + 1):
-            if len(line) > MAX_LINE_LENGTH:
-                raise FileError(f"{file}: a line is over {MAX_LINE_LENGTH:,} characters long")
+        for _, line in numbered_lines(file, text):
             (head if len(head) < _HEAD_LINES else tail).append(line)
     return [*head, *tail]
 

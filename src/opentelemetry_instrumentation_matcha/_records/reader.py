@@ -22,11 +22,11 @@ from typing import Any
 
 import msgspec
 
-from .._files import CutOffError, FileError, open_text
+from .._files import PADDING, CutOffError, FileError, LineError, numbered_lines, open_text
 from .model import RECORD_TYPES, OtherRecord, Record, RecordError, StartRecord, wrong_value
 from .usematcha import Sessions
 
-MAX_LINE_LENGTH = 8_000_000  # bounds the memory that a file without line breaks can take
+_MOST_IN_A_LINE = 50_000  # records; no more real ones fit in the longest line
 _MOST_HELD_BACK = 10_000  # records: two steps of thousands of ranks, and a bound if a job never steps again
 
 Warn = Callable[[str], None]
@@ -36,8 +36,8 @@ Entry = tuple[int, Record, str]
 _ENDINGS = (".jsonl", ".jsonl.gz")
 _PART = re.compile(r".+\.[0-9]+\.jsonl")
 _RECORD_OPENING = re.compile(r'(?=\{"type": ?"\w{1,40}", ?"ts":)')
+_RECORD_ENDING = re.compile(r'"process": ?"\w+"\}$')
 _UNFINISHED_TOKEN = re.compile(r"[\w.+\\-]*")
-_PADDING = " \t\n\ufeff\0"  # a crash can leave zeros where the file system had not yet written
 _FLAGS = {"warmup", "incomplete", "shared", "covers_cpu"}
 _DESCRIPTIONS: dict[object, str] = {
     str: "a string",
@@ -192,17 +192,16 @@ def _numbered_lines(file: Path) -> Iterator[tuple[int, str]]:
     number = 0
     try:
         with open_text(file) as text:
-            while line := text.readline(MAX_LINE_LENGTH + 1):
-                number += 1
-                if len(line) > MAX_LINE_LENGTH and not line.endswith("\n"):
-                    raise error_at(file, number, f"over {MAX_LINE_LENGTH:,} characters long")
+            for number, line in numbered_lines(file, text):
                 yield number, line
     except CutOffError:
         raise
+    except LineError as error:
+        raise RunFileError(error) from None
     except FileError as error:
         gzipped = Path(f"{file}.gz")  # a running job may have gzipped the part since it was listed
         if not (isinstance(error.__cause__, FileNotFoundError) and gzipped.exists()):
-            raise RunFileError(f"{error} after line {number}" if number else str(error)) from error
+            raise RunFileError(f"{error}, after line {number}" if number else str(error)) from error
         yield from _numbered_lines(gzipped)
 
 
@@ -225,6 +224,8 @@ def _irregular_line(file: Path, number: int, line: str, cut_off: list[int], warn
     except _NotARecordError as problem:
         if cut_off:
             raise _broken_off(file, cut_off[0]) from None
+        if number == 1 and _RECORD_ENDING.search(line[-100:]) and '{"type"' not in line:
+            raise error_at(file, 1, "it begins in the middle of a record, so earlier records are missing") from None
         shown = line.rstrip("\n")
         raise error_at(file, number, f"{problem}: {shown if len(shown) <= 60 else shown[:57] + '...'}") from None
     for text, fields in pieces:
@@ -245,10 +246,13 @@ def _irregular_line(file: Path, number: int, line: str, cut_off: list[int], warn
 def _split(line: str) -> list[tuple[str, dict[str, Any] | None]]:
     """Return the text and the fields of each record in a line, with None for the fields of one that is cut off."""
     with contextlib.suppress(_NotARecordError):
-        if fields := _parse(text := line.strip(_PADDING)):
+        if fields := _parse(text := line.strip(PADDING)):
             return [(text, fields)]
     # usematcha and `cat` carry on where the file ends, even in the middle of a line.
-    return [(text, _parse(text)) for piece in _RECORD_OPENING.split(line) if (text := piece.strip(_PADDING))]
+    pieces = _RECORD_OPENING.split(line, _MOST_IN_A_LINE + 1)
+    if len(pieces) > _MOST_IN_A_LINE + 1:
+        raise _NotARecordError(f"over {_MOST_IN_A_LINE:,} records in one line")
+    return [(text, _parse(text)) for piece in pieces if (text := piece.strip(PADDING))]
 
 
 def _parse(text: str) -> dict[str, Any] | None:
