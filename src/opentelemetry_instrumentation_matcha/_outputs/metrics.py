@@ -18,6 +18,7 @@ from .. import _sdk_internals
 from .. import _semconv as names
 from .._meter.accounts import DeviceReport, Health
 from .._meter.meter import Meter
+from .._records.value_names import gauge_name
 from .._semconv import METRICS, Attributes, Metric
 from .._version import __version__
 from .pipeline import LoggedValues, MeasuredSpan, Output, Pipeline, RunAttributes
@@ -47,7 +48,9 @@ class MetricOutput(Output):
         host = _sdk_internals.resource_attributes(provider).get(names.HOST_NAME) or socket.gethostname()
         self._host: Attributes = {names.HOST_NAME: host}
         self._origin = self._host
-        self._gauges: set[str] = set()
+        self._gauges: dict[
+            str, str
+        ] = {}  # the name of the value that each shows, which a later run may spell otherwise
         self._phases_j: dict[tuple[tuple[str, Any], ...], dict[str, float]] = {}
         # The last totals of the process's other runs, each with when they may be forgotten.
         self._ended: dict[str, deque[tuple[float, _Totals]]] = {n: deque(maxlen=_MOST_ENDED_RUNS) for n in _COUNTERS}
@@ -120,12 +123,13 @@ class MetricOutput(Output):
     def add_values(self, logged: LoggedValues) -> None:
         if logged.tokens is not None:
             self._tokens.add(logged.tokens, self._attributes.of_process() | self._origin, _NO_SPAN)
-        for name in logged.values:
-            if name not in self._gauges and name in self._pipeline.latest_values:
-                self._gauges.add(name)
+        for name in filter(self._pipeline.latest_values.__contains__, logged.values):
+            is_new = (gauge := gauge_name(name)) not in self._gauges
+            self._gauges[gauge] = name
+            if is_new:
                 # Observable, because the SDK exports only once a value that is set only once.
-                points = functools.partial(self._value_points, name)
-                self._observe(names.TRAIN_METRIC_PREFIX + name, names.LOGGED_VALUE, points)
+                points = functools.partial(self._value_points, gauge)
+                self._observe(names.TRAIN_METRIC_PREFIX + gauge, names.LOGGED_VALUE, points)
 
     def _create(self, name: str) -> Any:
         kind, unit, description, buckets = METRICS[name]
@@ -146,8 +150,8 @@ class MetricOutput(Output):
             for name, joules in totals_j.copy().items():
                 yield joules, dict(attributes) | self._origin | {names.PHASE: name}
 
-    def _value_points(self, name: str) -> _Points:
-        yield self._pipeline.latest_values.get(name), self._attributes.of_process() | self._origin
+    def _value_points(self, gauge: str) -> _Points:
+        yield self._pipeline.latest_values.get(self._gauges[gauge]), self._attributes.of_process() | self._origin
 
     def _reading_points(self, name: str) -> _Points:
         return self._readings.points(name)
