@@ -36,12 +36,12 @@ exporters:
     sending_queue:
       sizer: bytes
       queue_size: 67108864 # 64 MiB
-      num_consumers: 1 # a backlog leaves in order, since Prometheus can refuse late samples
+      num_consumers: 1 # one request at a time, or the points of a series can overtake each other
       batch:
         sizer: bytes
         flush_timeout: 1s
-        min_size: 1048576
-        max_size: 2097152 # below the gateway's message limit
+        min_size: 250000
+        max_size: 500000 # as the gateway's, which can send the pieces of a larger batch out of order
 
 service:
   extensions: [bearertokenauth]

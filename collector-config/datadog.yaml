@@ -1,5 +1,5 @@
 # Sends this machine's jobs to Datadog's OTLP intake, with metrics converted to the deltas that it requires.
-# Needs DD_API_KEY and DD_SITE. Start it before the job.
+# Needs DD_API_KEY and DD_SITE. Start it before the job, or have the job send deltas, which pass through unchanged.
 # Run (v0.154.0 or later): otelcol-contrib --config collector-config/datadog.yaml
 
 receivers:
@@ -34,6 +34,7 @@ exporters:
       # Datadog keeps one point per second and tag set, so processes need their resource to tell them apart.
       dd-otel-metric-config: '{"resource_attributes_as_tags": true}'
     sending_queue:
+      num_consumers: 1 # one request at a time, or the points of a series can overtake each other
       batch:
         sizer: bytes
         min_size: 250000

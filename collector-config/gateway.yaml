@@ -38,6 +38,7 @@ exporters:
     sending_queue:
       sizer: bytes
       queue_size: 268435456 # 256 MiB
+      num_consumers: 1 # one request at a time, or the points of a series can overtake each other
       batch:
         sizer: bytes
         min_size: 250000

@@ -32,6 +32,7 @@ exporters:
     auth:
       authenticator: basicauth
     sending_queue:
+      num_consumers: 1 # one request at a time, or the points of a series can overtake each other
       batch: {}
 
 service:

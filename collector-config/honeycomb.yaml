@@ -34,6 +34,7 @@ exporters:
       # Accounts that store metrics as events file them under unknown_metrics without this.
       x-honeycomb-dataset: ${env:HONEYCOMB_METRICS_DATASET:-matcha-metrics}
     sending_queue:
+      num_consumers: 1 # one request at a time, or the points of a series can overtake each other
       batch: {}
 
 service:

@@ -203,6 +203,14 @@ def test_batches_fit_their_queue(name):
             assert batch["min_size"] <= batch["max_size"] <= queue.get("queue_size", batch["max_size"])
 
 
+@pytest.mark.parametrize("name", [name for name in FILES if name != "debug.yaml"])
+def test_metrics_leave_in_order(name):
+    """The default is ten senders, with a batcher or without, and each retries by itself."""
+    config = load(name)
+    for exporter in config["service"]["pipelines"]["metrics"]["exporters"]:
+        assert config["exporters"][exporter]["sending_queue"]["num_consumers"] == 1
+
+
 def test_gateway_demands_tls_and_a_token_on_every_port():
     for receiver in load("gateway.yaml")["receivers"].values():
         for server in receiver["protocols"].values():
@@ -219,6 +227,8 @@ def test_agent_and_gateway_agree():
     batch = client["sending_queue"]["batch"]
     assert batch["sizer"] == "bytes"
     assert batch["max_size"] < server["max_recv_msg_size_mib"] * 2**20
+    # Of a request that the gateway cuts in three, its timer can send the last piece before the second.
+    assert batch["max_size"] <= gateway["exporters"]["otlp_http"]["sending_queue"]["batch"]["max_size"]
 
 
 def test_host_name_is_the_nodes_and_never_the_gateways():
