@@ -15,6 +15,7 @@ class Reply(NamedTuple):
     body: bytes = b""
     location: str = ""
     keeps: bool = False
+    retry_after: str = ""
 
 
 ACCEPT = Reply(keeps=True)
@@ -25,6 +26,7 @@ class FlakyReceiver(Receiver):
         super().__init__()
         self.RequestHandlerClass = _Handler
         self.answer = lambda signal, number: ACCEPT
+        self.body = b""  # of the request that is being answered
         self.sizes = {"traces": [], "metrics": []}
         self.resource_spans = []
         self.resource_metrics = []
@@ -49,6 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, signal = self.server, self.path.rpartition("/")[2]
         body = self.rfile.read(int(self.headers["Content-Length"]))
+        server.body = body
         reply = server.answer(signal, len(server.sizes[signal]))
         server.sizes[signal].append(len(body))
         server.headers.append(self.headers)
@@ -66,6 +69,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.send_header("Content-Length", str(len(reply.body)))
         if reply.location:
             self.send_header("Location", reply.location)
+        if reply.retry_after:
+            self.send_header("Retry-After", reply.retry_after)
         self.end_headers()
         self.wfile.write(reply.body)
 

@@ -1,7 +1,6 @@
 """`matcha upload`, against real OTLP receivers on loopback."""
 
 import fcntl
-import gzip
 import hashlib
 import itertools
 import json
@@ -12,135 +11,34 @@ import subprocess
 import sys
 import threading
 import tracemalloc
-from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timezone
 from pathlib import Path
-from types import SimpleNamespace
 from unittest import mock
 
-import grpc
 import pytest
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2_grpc
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
 
-from opentelemetry_instrumentation_matcha._cli import main
-from opentelemetry_instrumentation_matcha._upload import metrics, replay, spans
+from opentelemetry_instrumentation_matcha._upload import channel, spans
+from opentelemetry_instrumentation_matcha._upload.cursor import next_mark
 from support.flaky import ACCEPT, FlakyReceiver, Reply
 from support.jobs import MATCHA, free_port
+from support.uploads import (
+    DELTA,
+    RUN_SPAN_ID,
+    SECOND,
+    START_NS,
+    WATTS,
+    a_run,
+    assert_arrived_once,
+    record,
+    step_numbers,
+    values,
+    write,
+    write_parts,
+)
 
 USEMATCHA = Path(__file__).parents[3] / "shared" / "data" / "usematcha"
-START_NS = 1_700_000_000_123_456_789
-SECOND = 10**9
-WATTS = 300.0
-DELTA = {"OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE": "delta"}
-RUN_SPAN_ID = "cd" * 8
-
-
-def record(kind, seconds, **fields):
-    time = datetime.fromtimestamp(START_NS / 1e9 + seconds, timezone.utc).isoformat(timespec="milliseconds")
-    return {"type": kind, "ts": time.replace("+00:00", "Z"), "run_id": "r", "process": "p", **fields}
-
-
-def a_run(steps, **start):
-    """A step and a running total each second, on one GPU at a steady load."""
-    ids = {"trace_id": "ab" * 16, "span_id": RUN_SPAN_ID}
-    header = {"format_version": 1, "hostname": "node", "start_ns": START_NS, "backend": "nvml", **ids}
-    gpus = [{"idx": 3, "uuid": "GPU-3", "name": "H100", "vendor": "NVIDIA"}]
-    records = [record("session_start", 0, gpus=gpus, resource={"service.name": "job"}, **header | start)]
-    for n in range(1, steps + 1):
-        times = {"start_ns": START_NS + (n - 1) * SECOND, "end_ns": START_NS + n * SECOND}
-        span = {"trace_id": f"{n:032x}", "span_id": f"{n:016x}", "step_source": "optimizer", **times}
-        used = {"energy_j": WATTS, "gpus": [{"idx": 3, "energy_j": WATTS}], "train_metrics": {"loss": 1 / n}}
-        total = {"idx": 3, "energy_j": WATTS * n, "power_w": WATTS, "throttled": ["power_cap"] if n == 1 else []}
-        records += [record("step", n, step=n, step_gap=1, **span, **used), record("energy", n, gpus=[total])]
-    joules = WATTS * (steps + 0.5)
-    end = {"end_ns": START_NS + steps * SECOND + SECOND // 2, "gpus": [{"idx": 3, "energy_j": joules}], **ids}
-    return [*records, record("session_end", steps + 0.5, total_energy_j=joules, **end)]
-
-
-def write(path, records, newline="\n"):
-    data = "".join(json.dumps(record) + newline for record in records).encode()
-    path.parent.mkdir(exist_ok=True)
-    path.write_bytes(gzip.compress(data) if path.suffix == ".gz" else data)
-    return path
-
-
-def write_parts(folder, records, size):
-    header, *rest = records
-    return [
-        write(folder / f"r.node.p.{part}.jsonl.gz", [header | {"part": part}, *rest[first : first + size]])
-        for part, first in enumerate(range(0, len(rest), size), 1)
-    ]
-
-
-def values(got, name):
-    (points,) = got.series(name)
-    return [point.value for point in points]
-
-
-def step_numbers(got):
-    return sorted(span.attributes["matcha.step"] for span in got.spans("train.step"))
-
-
-def assert_arrived_once(got, steps, *, delta=False):
-    assert step_numbers(got) == list(range(1, steps + 1))
-    assert len(got.spans("train.run")) == 1
-    for name, total in {"hw.energy": WATTS * (steps + 0.5), "matcha.train.step.energy": WATTS * steps}.items():
-        (points,) = got.series(name)
-        totals = [point.value for point in points]
-        totals = list(itertools.accumulate(totals)) if delta else totals
-        assert totals == sorted(set(totals))
-        assert totals[-1] == pytest.approx(total)
-        assert len({point.time for point in points}) == len(points)
-
-
-@pytest.fixture(autouse=True)
-def state(tmp_path, monkeypatch, _outside_any_job):
-    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "30")
-    return tmp_path / "state"
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "run.jsonl"
-
-
-@pytest.fixture(scope="module")
-def receiver():
-    """One for all tests, since naming the cursors of a new endpoint takes a hash that is slow on purpose."""
-    with FlakyReceiver() as receiver:
-        yield receiver
-        receiver.shutdown()
-
-
-@pytest.fixture
-def got(receiver):
-    receiver.recover()
-    kept = receiver.all_spans, receiver.all_points, receiver.resource_spans, receiver.resource_metrics
-    for items in (*kept, receiver.headers, *receiver.sizes.values()):
-        items.clear()
-    return receiver
-
-
-@pytest.fixture
-def upload(got, capsys):
-    def upload(*arguments, status=0, to=got.endpoint, **env):
-        with mock.patch.dict(os.environ, env):
-            returned = main(["upload", *map(str, arguments), *(["--otlp", to] if to else [])])
-        out, err = capsys.readouterr()
-        assert returned == status, err
-        return SimpleNamespace(out=out, err=err)
-
-    return upload
-
-
-@pytest.fixture
-def small_batches(monkeypatch):
-    monkeypatch.setattr(spans, "_MAX_SPANS", 10)
-    monkeypatch.setattr(metrics, "_MAX_POINTS", 15)
 
 
 # What arrives
@@ -212,6 +110,29 @@ def test_unknown_records_odd_text_and_a_loss_of_nan_are_no_obstacle(upload, got,
     upload(write(path, [records[0], {"type": "from_the_future"}, *records[1:]]))
     (step,) = got.spans("train.step")
     assert (step.attributes["matcha.label.note"], str(step.attributes["matcha.train.metric.loss"])) == ("a?é", "nan")
+
+
+def test_a_run_says_which_signal_ended_it(upload, got, path):
+    *records, end = a_run(1)
+    upload(write(path, [*records, end | {"ended_by": "SIGTERM"}]))
+    assert got.spans("train.run")[0].attributes["matcha.ended_by"] == "SIGTERM"
+
+
+def test_a_name_outside_ascii_is_kept_on_the_span_and_spelt_out_in_the_gauge(upload, got, path):
+    records = a_run(1)
+    records[1]["train_metrics"] = {"λ_1": 3.0}
+    upload(write(path, records))
+    assert got.spans("train.step")[0].attributes["matcha.train.metric.λ_1"] == 3
+    assert values(got, "matcha.train.metric.lambda_1") == [3]
+
+
+def test_gpus_of_older_files_are_told_apart_by_their_hosts_and_attempts(upload, got, tmp_path):
+    for host, attempt in ("a", 0), ("b", 0), ("b", 1):
+        start, *rest = a_run(1, hostname=host, attempt=attempt)
+        start["gpus"][0]["uuid"] = "intel-0000:0a:00.0"
+        upload(write(tmp_path / "run.jsonl", [start, *rest]))
+    found = [(point.attributes["hw.id"], point.attributes["matcha.attempt"]) for point in got.last_points("hw.energy")]
+    assert sorted(found) == [("intel-0000:0a:00.0@a", 0), ("intel-0000:0a:00.0@b", 0), ("intel-0000:0a:00.0@b", 1)]
 
 
 def assert_same_spans(uploaded, live):
@@ -413,10 +334,6 @@ def test_a_signal_that_is_left_out_stays_unsent(upload, got, path, left_out):
     assert_arrived_once(got, 20)
 
 
-def rejecting(count):
-    return ExportTraceServiceResponse(partial_success={"rejected_spans": count, "error_message": "too old"})
-
-
 @pytest.mark.parametrize(
     ("reply", "cause"),
     [
@@ -426,8 +343,8 @@ def rejecting(count):
         (Reply(200, "application/json", b'{"error": "sign in"}'), "not an OTLP reply"),
         (Reply(200, body=b"<html>"), "not an OTLP reply"),
         (Reply(401), "HTTP 401"),
-        (Reply(body=rejecting(1).SerializeToString()), "rejects spans: too old"),
-        (Reply(200, "application/json", b'{"partialSuccess": {"rejectedSpans": "2"}}'), "rejected 2 spans"),
+        (Reply(200, body=bytes(5 * 2**20)), "over 4 MiB"),
+        (Reply(500), "HTTP 500"),
     ],
 )
 def test_what_is_not_acknowledged_is_not_marked(upload, got, path, reply, cause):
@@ -436,30 +353,6 @@ def test_what_is_not_acknowledged_is_not_marked(upload, got, path, reply, cause)
     got.recover()
     upload(path)
     assert_arrived_once(got, 3)
-
-
-@pytest.mark.parametrize(
-    "reply",
-    [
-        Reply(204, ""),
-        Reply(200, "application/json", b'{"partialSuccess": {}}'),
-        Reply(body=rejecting(0).SerializeToString()),
-    ],
-)
-def test_other_forms_of_acknowledgement_count(upload, got, path, reply):
-    got.fail(reply)
-    upload(write(path, a_run(3)))
-    assert upload(path).out.startswith("Nothing new")
-
-
-@pytest.mark.usefixtures("small_batches")
-@pytest.mark.parametrize("env", [{}, DELTA])
-def test_a_rejected_batch_is_all_that_is_sent_again(upload, got, path, env):
-    got.answer = lambda signal, number: Reply(body=rejecting(99).SerializeToString()) if number == 1 else ACCEPT
-    assert "rejected 10 spans" in upload(write(path, a_run(100)), status=1, **env).err
-    assert len(got.all_spans) == 91
-    upload(path, **env)
-    assert_arrived_once(got, 100, delta=bool(env))
 
 
 def test_a_dead_endpoint_is_named_without_its_credentials(upload, path):
@@ -525,6 +418,13 @@ def test_the_cursors_of_earlier_versions_are_honoured(upload, got, path, state):
     (folder / marks[1].hex()).write_bytes(b"matcha upload cursor 1\n" + b"".join(marks))
     assert "the rest was sent before" in upload(write(path, records)).out
     assert step_numbers(got) == [2, 3]
+
+
+@pytest.mark.parametrize("spelling", ['0.5,"lr":1e-05', '0.5, "lr":\t1e-05', "NaN", '0.50,"lr":null', '1,"é\\/":2'])
+def test_a_mark_does_not_depend_on_the_spelling(spelling):
+    text = f' {{"type":"step","train_metrics":{{"loss":{spelling}}}}}\n'
+    as_in_0_1_0 = json.dumps(json.loads(text), separators=(",", ":")).encode()
+    assert next_mark(b"earlier", text) == hashlib.blake2b(b"earlier" + as_in_0_1_0, digest_size=8).digest()
 
 
 def test_a_moved_gzipped_converted_or_older_copy_is_not_sent_again(upload, got, path, tmp_path):
@@ -640,25 +540,6 @@ def test_grpc_through_an_independent_receiver(upload, jobs, rotel, path):
     assert_arrived_once(got, 600)
 
 
-def test_grpc_rejections_and_errors_are_not_marked(upload, path):
-    replies = [rejecting(2), grpc.StatusCode.UNAUTHENTICATED, grpc.StatusCode.UNAVAILABLE, rejecting(0)]
-
-    def export(request, context):
-        reply = replies.pop(0)
-        return context.abort(reply, "no") if isinstance(reply, grpc.StatusCode) else reply
-
-    server = grpc.server(ThreadPoolExecutor(1))
-    trace_service_pb2_grpc.add_TraceServiceServicer_to_server(SimpleNamespace(Export=export), server)
-    env = {"OTEL_EXPORTER_OTLP_TRACES_ENDPOINT": f"http://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"}
-    server.start()
-    try:
-        assert "rejected 2 spans" in upload(write(path, a_run(3)), to=None, status=1, **env).err
-        assert "gRPC UNAUTHENTICATED: no" in upload(path, to=None, status=1, **env).err
-        assert upload(path, to=None, **env).out.startswith("Sent 4 spans from")  # after the exporter reconnects
-    finally:
-        server.stop(None).wait()
-
-
 def test_batches_stay_under_grpcs_limit(upload, got, path):
     upload(write(path, a_run(200, labels={"note": "é" * 20_000})))
     for sizes in got.sizes.values():
@@ -667,7 +548,7 @@ def test_batches_stay_under_grpcs_limit(upload, got, path):
 
 def test_memory_does_not_grow_with_the_run(upload, got, tmp_path, monkeypatch, small_batches):
     monkeypatch.setattr(spans, "_MAX_SPANS", 50)
-    monkeypatch.setattr(replay, "_MAX_BATCH_RECORDS", 200)
+    monkeypatch.setattr(channel, "_MAX_BATCH_RECORDS", 200)
     got.fail(Reply())
     upload(write(tmp_path / "imports.jsonl", a_run(1)))
     peaks = []

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 from .._hints import install_extra, pip
 from .._runtime.settings import Settings
@@ -26,6 +26,12 @@ from .._upload.exporters import (
     without_credentials,
 )
 from .base import Finding, advice, call_each, describe, problem, without_secrets
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.metrics.export import MetricsData
+    from opentelemetry.sdk.trace import ReadableSpan
+
+    from .._upload.encoding import Request
 
 TEST_NAME = "matcha.doctor.test"
 _EXPORT_TIMEOUT_S = 3.0  # in place of the exporters' 10 s, for someone who is waiting at a terminal
@@ -172,16 +178,19 @@ def _why_untested(route: Route) -> str | None:
 
 
 def _send(route: Route) -> None:
-    from .._upload.endpoint import DeliveryError, Endpoint
+    from .._upload.endpoint import Endpoint
+    from .._upload.transports import DeliveryError
 
     with contextlib.closing(Endpoint(cast("Signal", route.signal), route.exporter)) as endpoint:
-        receipt = endpoint.send(_test_batch(route.signal))
+        receipt = endpoint.send(_test_request(route.signal))
     if receipt.rejected:
         raise DeliveryError(f"the endpoint rejected it: {receipt.message or 'it gave no reason'}")
 
 
-def _test_batch(signal: str) -> object:
+def _test_request(signal: str) -> Request:
     """Make one span, or one point of a gauge, since that suits an endpoint of either temporality."""
+    from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
+    from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
     from opentelemetry.sdk.metrics import MeterProvider
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader
     from opentelemetry.sdk.resources import OTELResourceDetector, Resource
@@ -191,12 +200,12 @@ def _test_batch(signal: str) -> object:
     resource = Resource({"service.name": "matcha-doctor"}).merge(OTELResourceDetector().detect())
     if signal == "traces":
         tracer = TracerProvider(sampling.ALWAYS_ON, resource, shutdown_on_exit=False).get_tracer(TEST_NAME)
-        with tracer.start_span(TEST_NAME) as span:
-            return [span]
+        (span := tracer.start_span(TEST_NAME)).end()
+        return encode_spans([cast("ReadableSpan", span)])
     reader = InMemoryMetricReader()
     provider = MeterProvider([reader], resource, shutdown_on_exit=False)
     provider.get_meter(TEST_NAME).create_gauge(TEST_NAME, description="Sent by `matcha doctor`").set(1)
-    return reader.get_metrics_data()
+    return encode_metrics(cast("MetricsData", reader.get_metrics_data()))
 
 
 def check_deliveries(routes: Sequence[Route]) -> Iterator[Finding]:

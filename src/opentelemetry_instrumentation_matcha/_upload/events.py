@@ -13,11 +13,9 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import msgspec
-from opentelemetry.sdk.resources import Resource
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import SpanContext, TraceFlags
 
 from .. import _semconv as names
+from .._devices.ids import repeats_across_hosts
 from .._records.model import (
     MAX_INTEGER,
     EnergyRecord,
@@ -38,15 +36,27 @@ from .._records.model import (
     wrong_value,
 )
 from .._semconv import Attributes, known
+from .encoding import encode_resource, encode_scope
 
 ProcessKey = tuple[str, str | None]
 """A run's id, and the id of one of its processes."""
 
-_Extent = dict[str, tuple[int, int]]
+_Extent = dict[type[Record], tuple[int, int]]
 """The first and last time of each type of record in one copy of a process's file."""
 
+# A union that is written inside `isinstance` is built anew for every record.
+_WITH_ENERGY = PeriodRecord | EnergyRecord | SessionEndRecord
+_WITH_DURATION = PeriodRecord | SessionEndRecord
+_OUTLINE = StartRecord | GpusRecord | SessionEndRecord
 _ID_DIGITS = {"trace_id": 32, "span_id": 16, "parent_span_id": 16}
 _HEX = re.compile("[0-9a-fA-F]+")
+
+
+class SpanIds(NamedTuple):
+    """The ids of a trace, and of a span in it."""
+
+    trace_id: bytes
+    span_id: bytes
 
 
 def measured(value: float | None) -> float | None:
@@ -59,20 +69,15 @@ def int64(value: int | None) -> int | None:
     return value if value is not None and abs(value) <= MAX_INTEGER else None
 
 
-def span_context(trace_id: int, span_id: int) -> SpanContext:
-    """Makes the context of a sampled span."""
-    return SpanContext(trace_id, span_id, is_remote=False, trace_flags=TraceFlags(TraceFlags.SAMPLED))
-
-
-def parse_id(digits: str | None) -> int | None:
+def parse_id(digits: str | None) -> bytes | None:
     """Converts a trace's or a span's id. All zeros is OpenTelemetry's way to say that there is none."""
-    return int(digits or "0", 16) or None
+    return bytes.fromhex(digits) if digits and digits.strip("0") else None
 
 
-def stored_context(record: StartRecord | PeriodRecord | KernelsRecord | SessionEndRecord) -> SpanContext | None:
-    """Gives the context of the span that a record names, if it names one."""
+def stored_ids(record: StartRecord | PeriodRecord | KernelsRecord | SessionEndRecord) -> SpanIds | None:
+    """Gives the ids of the span that a record names, if it names one."""
     trace_id, span_id = parse_id(record.trace_id), parse_id(record.span_id)
-    return span_context(trace_id, span_id) if trace_id and span_id else None
+    return SpanIds(trace_id, span_id) if trace_id and span_id else None
 
 
 class Process:
@@ -92,32 +97,36 @@ class Process:
         self._extent: _Extent = {}
         self._earlier_copies = copies.copy()
         copies.append(self._extent)
-        self._attempt = start.attempt
+        self.attempt = start.attempt
+        self._hostname = start.hostname
         self.gpus: dict[int, Attributes] = {}  # the `hw.*` attributes, by index
         self._seed = ascii((key, start.hostname, self.start_ns))
 
         labels = {names.LABEL_PREFIX + name: value for name, value in start.labels.items()}
         self.run_attributes: Attributes = {names.RUN_ID: key[0], **labels}
         default = {"service.name": "matcha", "service.instance.id": str(uuid.UUID(bytes=self._digest("")[:16]))}
-        self.resource = Resource(known({names.HOST_NAME: start.hostname}) | (start.resource or default))
-        self.resource_length = len(ascii(dict(self.resource.attributes)))
-        self.host_attributes = known({names.HOST_NAME: self.resource.attributes.get(names.HOST_NAME)})
-        self.scope = InstrumentationScope(names.SCOPE, None if self.is_usematcha else start.matcha_version)
-        self.run_span = stored_context(start) or (self.derive_context("run") if self.owns_run else None)
+        resource = known({names.HOST_NAME: start.hostname}) | (start.resource or default)
+        self.resource = encode_resource(resource)
+        self.host_attributes = known({names.HOST_NAME: resource.get(names.HOST_NAME)})
+        self.scope = encode_scope(names.SCOPE, None if self.is_usematcha else start.matcha_version)
+        self.run_span = stored_ids(start) or (self.derive_ids("run") if self.owns_run else None)
         self.run_parent_id = parse_id(start.parent_span_id) if self.owns_run else None
         self.add_gpus(start)
 
     @property
     def attributes(self) -> Attributes:
         """Those that say whose a span or a step's metric is."""
-        return self.run_attributes | known({names.RANK: self.rank, names.ATTEMPT: self._attempt})
+        return self.run_attributes | known({names.RANK: self.rank, names.ATTEMPT: self.attempt})
 
     def add_gpus(self, record: StartRecord | GpusRecord) -> None:
         """Learns the GPUs that a record lists. Earlier ones stay, for a step that was open when the list changed."""
         self.backend = record.backend or self.backend
         kind = "tpu" if self.backend == "tpu" else "gpu"
         for gpu in record.gpus:
-            self.gpus[gpu.idx] = names.device_attributes(kind, gpu.idx, gpu.uuid or "", gpu.vendor, gpu.name)
+            gpu_id = gpu.uuid or ""
+            if repeats_across_hosts(gpu_id) or (self.backend == "simulated" and "@" not in gpu_id):  # in older files
+                gpu_id = f"{gpu_id or gpu.idx}@{self._hostname}"
+            self.gpus[gpu.idx] = names.device_attributes(kind, gpu.idx, gpu_id, gpu.vendor, gpu.name)
 
     def gpu_energies(self, gpus: Sequence[GpuEnergy]) -> list[tuple[Attributes, float]]:
         """Gives the attributes and the joules of each GPU whose energy was measured."""
@@ -125,22 +134,25 @@ class Process:
 
     def read(self, record: Record) -> Event:
         """Makes the event of the process's next record, or raises `RecordError`."""
-        for gpu in record.gpus if isinstance(record, PeriodRecord | EnergyRecord | SessionEndRecord) else ():
+        for gpu in record.gpus if isinstance(record, _WITH_ENERGY) else ():
             if gpu.idx not in self.gpus:
                 raise RecordError(f"GPU {gpu.idx} is not among those that its process listed")
         start_ns, end_ns = _times(record, self)
         if isinstance(record, PeriodRecord):
             self.spans_read += 1
             self.rank = self.rank if record.rank is None else record.rank  # it may learn its rank late
-        first_ns, last_ns = self._extent.get(record.type, (end_ns, end_ns))
-        self._extent[record.type] = min(first_ns, end_ns), max(last_ns, end_ns)
-        read_before = (copy[record.type] for copy in self._earlier_copies if record.type in copy)
-        return Event(record, self, start_ns, end_ns, any(first <= end_ns <= last for first, last in read_before))
+        kind = type(record)
+        first_ns, last_ns = self._extent.get(kind, (end_ns, end_ns))
+        self._extent[kind] = min(first_ns, end_ns), max(last_ns, end_ns)
+        is_repeat = False
+        for copy in self._earlier_copies:
+            is_repeat |= kind in copy and copy[kind][0] <= end_ns <= copy[kind][1]
+        return Event(record, self, start_ns, end_ns, is_repeat)
 
-    def derive_context(self, name: str) -> SpanContext:
+    def derive_ids(self, name: str) -> SpanIds:
         """Makes ids for a span that has none stored. Every upload derives the same ones from the same name."""
         digest = self._digest(name)
-        return span_context(int.from_bytes(digest[:16], "big"), int.from_bytes(digest[16:24], "big"))
+        return SpanIds(digest[:16], digest[16:24])
 
     def _digest(self, name: str) -> bytes:
         return hashlib.sha256(f"{self._seed} {name}".encode()).digest()
@@ -172,7 +184,7 @@ class EventReader:
         """
         if isinstance(record, OtherRecord):
             return None
-        if "\\ud" in text or "\\uD" in text:
+        if "\\" in text and "\\ud" in text.lower():
             record = _with_valid_unicode(record)
         _check(record)
         key = record.run_id or "", record.process
@@ -190,6 +202,11 @@ class EventReader:
         if isinstance(record, SessionEndRecord):
             self._unended.discard(key)
         return process.read(record)
+
+    def skim(self, record: Record, text: str) -> None:
+        """Reads only what `unended_runs` needs."""
+        if isinstance(record, _OUTLINE):
+            self.read(record, text)
 
     def unended_runs(self) -> set[str]:
         """Gives the ids of the runs that have started and have no `session_end`."""
@@ -211,15 +228,15 @@ def _check(record: Record) -> None:
     """Insists on the fields that other commands can do without."""
     _require([record], "run_id")
     _check_ids(record)
-    if isinstance(record, StartRecord | GpusRecord):
-        _require(record.gpus, "uuid")
-    elif isinstance(record, StepRecord):
+    if isinstance(record, StepRecord):
         _require([record], "step")
+    elif isinstance(record, StartRecord | GpusRecord):
+        _require(record.gpus, "uuid")
     elif isinstance(record, SpanRecord | MetricRecord):
         _require([record], "name")
     elif isinstance(record, PhasesRecord):
         _require(record.phases, "name", "energy_j")
-    elif isinstance(record, KernelsRecord) and stored_context(record):
+    elif isinstance(record, KernelsRecord) and stored_ids(record):
         _require(record.kernels, "name", "count", "total_us")
         for kernel in record.kernels:
             _check_ids(kernel)
@@ -244,7 +261,7 @@ def _require(entries: Iterable[object], *fields: str) -> None:
 
 def _times(record: Record, process: Process) -> tuple[int, int]:
     end_ns = process.start_ns if isinstance(record, StartRecord) else _time_ns(record, "end_ns")
-    if not isinstance(record, PeriodRecord | SessionEndRecord):
+    if not isinstance(record, _WITH_DURATION):
         return end_ns, end_ns
     if start_ns := _exact_ns(record, "start_ns"):
         return start_ns, end_ns

@@ -1,7 +1,6 @@
 """Turns events into metric points: each series' first value, and its last in every interval.
 
-The SDK's instruments cannot do this, since they stamp a point with the present time. So the series are kept here, and
-only their points are the SDK's.
+The SDK's instruments cannot do this, since they stamp a point with the present time. So the series are kept here.
 
 A batch ends with the latest value of every series, so it accounts for exactly the records that it was made from. That
 keeps cumulative values and deltas right wherever an upload stops, and however the file grows before the next one.
@@ -11,18 +10,24 @@ from __future__ import annotations
 
 import abc
 import bisect
+import functools
 import math
 import os
-from collections import defaultdict
+import time
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, ClassVar, TypeVar
 
-from opentelemetry.sdk.metrics import export
-from opentelemetry.sdk.metrics.export import AggregationTemporality, HistogramDataPoint, NumberDataPoint
+from opentelemetry.proto.metrics.v1.metrics_pb2 import (
+    AggregationTemporality,
+    HistogramDataPoint,
+    Metric,
+    NumberDataPoint,
+)
 
 from .. import _semconv as names
 from .._records.model import (
+    MAX_INTEGER,
     EnergyRecord,
     GpuReading,
     MetricRecord,
@@ -31,11 +36,16 @@ from .._records.model import (
     StartRecord,
     StepRecord,
 )
+from .._records.value_names import gauge_name
 from .._semconv import Attributes
+from .encoding import Item, encode_attributes, metrics_request
+from .endpoint import Endpoint
 from .events import Event, Process, ProcessKey, int64, measured
 
 _INTERVAL_NS = 10 * 10**9  # as often as `matcha run` exports
-_MAX_POINTS = 2000  # keeps a batch small, since one that is partly rejected is sent again whole
+_MAX_POINTS = 2000  # keeps a batch small, since one that is refused is set aside whole
+_LEAST_DELTA_GAP_NS = 10**9  # of a series' points in one second, Datadog keeps only the last
+_DATADOG_AGE_NS = 3600 * 10**9  # it drops points that are older
 
 _S = TypeVar("_S", bound="_Series")
 
@@ -45,7 +55,7 @@ class _ProcessState:
     """One process's series and running totals, which carry on from one part of its file to the next."""
 
     from_first_part: bool
-    series: dict[Hashable, _Series] = field(default_factory=dict)
+    series: dict[Hashable, Any] = field(default_factory=dict)
     tokens: int = 0
     step_joules: dict[object, float] = field(default_factory=dict)  # by GPU
     throttle_reasons: dict[object, dict[str, None]] = field(default_factory=dict)  # seen so far, by GPU
@@ -57,25 +67,39 @@ class MetricBatch:
     """The metric points that are to be sent together."""
 
     noun = "metric point"
+    max_request_bytes = 480_000  # Datadog's limit is 500 KB
+    request = staticmethod(metrics_request)
 
-    def __init__(self, warn: Callable[[str], None]) -> None:
-        self.length = 0  # roughly, of the points as text
+    def __init__(self, endpoint: Endpoint, warn: Callable[[str], None]) -> None:
+        self.size = 0  # in bytes
         self._warn = warn
+        # Deltas are the only sign of a collector that passes them on to Datadog.
+        may_reach_datadog = endpoint.is_datadog or _is_delta(names.HW_ENERGY)
+        self._warns_before_ns = time.time_ns() - _DATADOG_AGE_NS if may_reach_datadog else 0
         self._states: dict[ProcessKey, _ProcessState] = {}
-        self._points: list[tuple[_Series, Any]] = []
+        self._points: list[Item] = []
+        # These do not count towards a full batch, or a job with many series would end one after every record.
         self._pending: dict[_Series, None] = {}  # with a value that no point holds yet
 
     @property
     def is_full(self) -> bool:
-        return len(self._points) + len(self._pending) >= _MAX_POINTS
+        return len(self._points) >= _MAX_POINTS
 
     def add(self, event: Event) -> None:
         """Updates the series that an event bears on."""
         process = event.process
-        if isinstance(event.record, StartRecord) and process.part > 1 and not process.follows_last_part:
+        if isinstance(event.record, StartRecord):
+            if process.part > 1 and not process.follows_last_part:
+                self._warn(
+                    f"run {process.key[0]} lacks the part before part {process.part}, "
+                    "so its step histograms and any deltas start there"
+                )
+        elif event.end_ns < self._warns_before_ns:
+            self._warns_before_ns = 0
+            hours = (time.time_ns() - event.end_ns) / 3.6e12
             self._warn(
-                f"run {process.key[0]} lacks the part before part {process.part}, "
-                "so its step histograms and any deltas start there"
+                f"run {process.key[0]} has metric points that are {hours:,.1f} hours old, and Datadog drops those "
+                "older than an hour unless Historical Metrics Ingestion is on; if it is off, turn it on and use --force"
             )
         self._update(event)
 
@@ -84,21 +108,21 @@ class MetricBatch:
         self._update(event)
         self._points.clear()
 
-    def take(self) -> tuple[export.MetricsData, int]:
-        """Empties the batch, and gives its points and their number."""
+    def take(self) -> list[Item]:
+        """Empties the batch, and gives its points."""
         for series in list(self._pending):
             self._emit(series)
-        points, self._points, self.length = self._points, [], 0
-        return _metrics_data(points), len(points)
+        points, self._points, self.size = self._points, [], 0
+        return points
 
     # What each record means for the series
 
     def _update(self, event: Event) -> None:
         record, process = event.record, event.process
-        if isinstance(record, StartRecord) and not process.follows_last_part:
-            self._states[process.key] = _ProcessState(from_first_part=process.part == 1)
-        elif isinstance(record, StepRecord):
+        if isinstance(record, StepRecord):
             self._read_step(event, record)
+        elif isinstance(record, StartRecord) and not process.follows_last_part:
+            self._states[process.key] = _ProcessState(from_first_part=process.part == 1)
         elif isinstance(record, EnergyRecord):
             for gpu in record.gpus:
                 self._read_gpu(event, gpu)
@@ -135,7 +159,8 @@ class MetricBatch:
         admitted = self._states[event.process.key].logged_names
         for name, value in values.items():
             if _admit(name, admitted, names.MOST_VALUES):
-                self._move_on(self._step_series(_Level, event, names.TRAIN_METRIC_PREFIX + name), event).value = value
+                series = self._step_series(_Level, event, names.TRAIN_METRIC_PREFIX + gauge_name(name))
+                self._move_on(series, event).value = value
 
     def _read_phases(self, event: Event, record: PhasesRecord) -> None:
         admitted = self._states[event.process.key].phase_names
@@ -186,30 +211,34 @@ class MetricBatch:
             lacks_earlier_steps = kind is _Histogram and not state.from_first_part
             start_ns = event.start_ns if lacks_earlier_steps else process.start_ns
             state.series[key] = kind(name, process, attributes, start_ns)
-        return cast(_S, state.series[key])
+        series: _S = state.series[key]
+        return series
 
     def _gpu_series(self, kind: type[_S], event: Event, name: str, attributes: Attributes) -> _S:
         process, state = event.process, self._states[event.process.key]
         if (key := (name, *attributes.values())) not in state.series:
-            attributes = process.run_attributes | process.host_attributes | attributes
+            counting = names.counting_attributes(process.attempt, process.start_ns)
+            attributes = process.run_attributes | process.host_attributes | counting | attributes
             state.series[key] = kind(name, process, attributes, process.start_ns)
-        return cast(_S, state.series[key])
+        series: _S = state.series[key]
+        return series
 
     def _move_on(self, series: _S, event: Event, *, keep_pending: bool = True) -> _S:
         """Brings a series to an event's time. Its pending value becomes a point first, if it is one to keep."""
-        time_ns = max(event.end_ns, series.time_ns + 1)  # back ends refuse a series that goes back in time
+        time_ns = event.end_ns
+        if time_ns <= series.time_ns:  # back ends refuse a series that goes back in time
+            time_ns = series.time_ns + 1
         ends_interval = time_ns // _INTERVAL_NS > series.time_ns // _INTERVAL_NS
-        if keep_pending and series in self._pending and (ends_interval or not series.has_points):
+        if (ends_interval or not series.has_points) and keep_pending and series in self._pending:
             self._emit(series)
-        if series not in self._pending:
-            self._pending[series] = None
-            self.length += series.length
+        self._pending[series] = None
         series.time_ns = time_ns
         return series
 
     def _emit(self, series: _Series) -> None:
         del self._pending[series]
-        self._points.append((series, series.take_point()))
+        self._points.append(point := series.take_point())
+        self.size += len(point.data)
 
 
 def _admit(name: str, admitted: set[str], limit: int) -> bool:
@@ -230,54 +259,52 @@ def _definition(name: str) -> names.Metric:
     return names.METRICS.get(name, names.LOGGED_VALUE)
 
 
-def _metrics_data(points: list[tuple[_Series, Any]]) -> export.MetricsData:
-    """Groups points by resource, scope and metric. Of two equal resources, the exporter silently keeps the last."""
-    grouped: dict[Any, dict[Any, dict[str, list[Any]]]] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    for series, point in points:
-        grouped[series.process.resource][series.process.scope][series.name].append(point)
-    resources = []
-    for resource, by_scope in grouped.items():
-        scopes = [
-            export.ScopeMetrics(scope, [_metric(*entry) for entry in by_name.items()], schema_url="")
-            for scope, by_name in by_scope.items()
-        ]
-        resources.append(export.ResourceMetrics(resource, scopes, schema_url=""))
-    return export.MetricsData(resources)
-
-
-def _metric(name: str, points: list[Any]) -> export.Metric:
+@functools.cache
+def _encode_metric(name: str, *, is_delta: bool) -> bytes:
     kind, unit, description, _ = _definition(name)
-    temporality = AggregationTemporality.DELTA if _is_delta(name) else AggregationTemporality.CUMULATIVE
+    metric = Metric(name=name, description=description, unit=unit)
+    temporality = AggregationTemporality.Value(f"AGGREGATION_TEMPORALITY_{'DELTA' if is_delta else 'CUMULATIVE'}")
     if kind == "gauge":
-        return export.Metric(name, description, unit, export.Gauge(points))
-    if kind == "histogram":
-        return export.Metric(name, description, unit, export.Histogram(points, temporality))
-    return export.Metric(name, description, unit, export.Sum(points, temporality, is_monotonic=kind == "counter"))
+        metric.gauge.SetInParent()
+    elif kind == "histogram":
+        metric.histogram.aggregation_temporality = temporality
+    else:
+        metric.sum.aggregation_temporality, metric.sum.is_monotonic = temporality, kind == "counter"
+    return metric.SerializeToString()  # type: ignore[no-any-return]
 
 
 class _Series(abc.ABC):
     """The state of one time series between two of its points."""
 
+    _point_type: ClassVar[Any] = NumberDataPoint
+
     def __init__(self, name: str, process: Process, attributes: Attributes, start_ns: int) -> None:
-        self.name = name
-        self.process = process
-        self.attributes = attributes
         self.definition = _definition(name)
         self.is_delta = _is_delta(name)
-        self.length = len(ascii((name, self.definition, attributes))) + process.resource_length
-        self.start_ns = self.time_ns = start_ns
+        self.time_ns = start_ns
         self.has_points = False
+        self._start_ns = 0 if self.definition.kind == "gauge" else start_ns  # 0 is OTLP's "none"
+        self._process = process
+        self._metric = _encode_metric(name, is_delta=self.is_delta)
+        self._attributes = encode_attributes(self._point_type, attributes)
 
-    def take_point(self) -> NumberDataPoint | HistogramDataPoint:
+    def take_point(self) -> Item:
         """Makes a point of the present value. A delta starts again from there."""
-        point = self._point()
-        self.has_points = True
+        start_ns, time_ns = self._start_ns, self.time_ns
         if self.is_delta:
-            self.start_ns = self.time_ns
-        return point
+            self._start_ns = time_ns = max(time_ns, start_ns + _LEAST_DELTA_GAP_NS) if self.has_points else time_ns
+        self.has_points = True
+        point = self._point_type(start_time_unix_nano=start_ns, time_unix_nano=time_ns, **self._take_value())
+        data = self._attributes + point.SerializeToString()
+        return Item(self._process.resource, self._process.scope, data, self._metric)
 
     @abc.abstractmethod
-    def _point(self) -> NumberDataPoint | HistogramDataPoint: ...
+    def _take_value(self) -> dict[str, Any]:
+        """Gives the fields of a point that hold its value."""
+
+
+def _number(value: float) -> dict[str, Any]:
+    return {"as_int" if isinstance(value, int) and value <= MAX_INTEGER else "as_double": value}
 
 
 class _Level(_Series):
@@ -285,9 +312,8 @@ class _Level(_Series):
 
     value: float = 0
 
-    def _point(self) -> NumberDataPoint:
-        start_ns = 0 if self.definition.kind == "gauge" else self.start_ns  # 0 is OTLP's "none"
-        return NumberDataPoint(self.attributes, start_ns, self.time_ns, self.value)
+    def _take_value(self) -> dict[str, Any]:
+        return _number(self.value)
 
 
 class _Total(_Series):
@@ -303,13 +329,15 @@ class _Total(_Series):
         """Takes the final total, which may be below the last estimate, though no point is below an earlier one."""
         self._value = max(self._taken, value)
 
-    def _point(self) -> NumberDataPoint:
+    def _take_value(self) -> dict[str, Any]:
         before, self._taken = self._taken if self.is_delta else 0.0, self._value
-        return NumberDataPoint(self.attributes, self.start_ns, self.time_ns, self._value - before)
+        return _number(self._value - before)
 
 
 class _Histogram(_Series):
     """A histogram of steps."""
+
+    _point_type = HistogramDataPoint
 
     def __init__(self, name: str, process: Process, attributes: Attributes, start_ns: int) -> None:
         super().__init__(name, process, attributes, start_ns)
@@ -329,20 +357,12 @@ class _Histogram(_Series):
         mean = total / count
         self._counts[bisect.bisect_left(self.definition.buckets, mean)] += count
         self._sum += total
-        self._min, self._max = min(self._min, mean), max(self._max, mean)
+        if not self._min <= mean <= self._max:
+            self._min, self._max = min(self._min, mean), max(self._max, mean)
 
-    def _point(self) -> HistogramDataPoint:
-        point = HistogramDataPoint(
-            self.attributes,
-            self.start_ns,
-            self.time_ns,
-            count=sum(self._counts),
-            sum=self._sum,
-            bucket_counts=tuple(self._counts),
-            explicit_bounds=self.definition.buckets,
-            min=self._min,
-            max=self._max,
-        )
+    def _take_value(self) -> dict[str, Any]:
+        counts = [min(count, MAX_INTEGER) for count in self._counts]
+        fields = {"count": min(sum(counts), MAX_INTEGER), "sum": self._sum, "min": self._min, "max": self._max}
         if self.is_delta:
             self._reset()
-        return point
+        return fields | {"bucket_counts": counts, "explicit_bounds": self.definition.buckets}

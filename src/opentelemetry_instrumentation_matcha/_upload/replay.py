@@ -5,9 +5,7 @@ from __future__ import annotations
 import contextlib
 import io
 import itertools
-import logging
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -15,24 +13,28 @@ from pathlib import Path
 
 from .._files import FileError, open_text
 from .._messages import CommandError, counted, say
-from .._records.model import RecordError
+from .._records.model import Record, RecordError
 from .._records.reader import RunFileError, error_at, find_files, natural_order, read_run_file
 from . import exporters
-from .cursor import Cursor, CursorError, Mark, cursor_folder, next_mark
-from .endpoint import DeliveryError, Endpoint
+from .channel import Channel
+from .cursor import CursorError, next_mark
+from .endpoint import Endpoint
 from .events import Event, EventReader
 from .exporters import Signal
 from .metrics import MetricBatch
 from .spans import SpanBatch
 
-_MAX_BATCH_RECORDS = 50_000  # bounds the memory of their marks, where few records make a span or a point
-_MAX_BATCH_LENGTH = 1_000_000  # as ASCII text, which protobuf exceeds by less than half; gRPC's limit is 4 MB
 _REDRAW_S = 0.2  # progress looks live on a terminal,
 _LOG_S = 10.0  # and does not fill a log
 
 
-def upload(paths: Iterable[Path], *, force: bool) -> str:
-    """Sends what is new in some run files, or with `force` all of it, to where the OTEL_* variables say.
+def upload(paths: Iterable[Path], *, force: bool, retry: bool) -> str:
+    """Sends what is new in some run files to where the OTEL_* variables say.
+
+    Args:
+        paths: The files, or folders of them.
+        force: Whether to send everything.
+        retry: Whether to send what was set aside, too.
 
     Returns:
         A line that says what was sent.
@@ -40,14 +42,13 @@ def upload(paths: Iterable[Path], *, force: bool) -> str:
     Raises:
         CommandError: If anything could not be read or sent.
     """
-    logging.getLogger("opentelemetry.exporter").setLevel(logging.CRITICAL)  # we report a failure ourselves, once
     with contextlib.ExitStack() as stack:
         endpoints = {
             kind: stack.enter_context(contextlib.closing(Endpoint(kind, name)))
             for kind, name in _chosen_exporters().items()
         }
         try:
-            replay = _Replay(_count_lines_of_files(paths), endpoints)
+            replay = _Replay(_count_lines_of_files(paths), endpoints, retry=retry)
         except (RunFileError, CursorError) as error:
             raise CommandError(str(error)) from error
         resume = f"run it again{' without --force' if force else ''} to resume"
@@ -59,7 +60,8 @@ def upload(paths: Iterable[Path], *, force: bool) -> str:
             say(f"interrupted. Sent {replay.sent()}; {resume}")
             raise
     if problems := replay.problems():
-        raise CommandError(f"{'; '.join(problems)}. Sent {replay.sent()}; {resume}")
+        remedy = f"; {resume}" if replay.has_unsent() else ""
+        raise CommandError(f"{'; '.join(problems)}. Sent {replay.sent()}{remedy}")
     for run_id in sorted(replay.events.unended_runs()):
         say(f"run {run_id} was killed or is still going, so it has no train.run span; hw.energy has its energy so far")
     return replay.result()
@@ -92,30 +94,31 @@ def _count_lines(file: Path) -> int:
 class _Replay:
     """One pass over the files."""
 
-    def __init__(self, line_counts: Mapping[Path, int], endpoints: Mapping[Signal, Endpoint]) -> None:
+    def __init__(self, line_counts: Mapping[Path, int], endpoints: Mapping[Signal, Endpoint], *, retry: bool) -> None:
         self.events = EventReader()
         self._line_counts = line_counts
         self._progress = _Progress(sum(line_counts.values()), self.sent)
         self._bad_files = 0
         warn = self._progress.warn
         self._channels = [
-            _Channel(SpanBatch() if kind == "traces" else MetricBatch(warn), endpoint, warn)
+            Channel(SpanBatch() if kind == "traces" else MetricBatch(endpoint, warn), endpoint, warn, retry=retry)
             for kind, endpoint in endpoints.items()
         ]
 
     def run(self, *, force: bool) -> None:
         """Sends the files in turn, until every signal has failed."""
-        if force:  # all at once, so that a forced upload that stops half way resumes like any other
-            for file in filter(Path.is_file, self._line_counts):
-                self._clear_cursors(file)
-        lines_before = 0
         try:
-            for file, line_count in self._line_counts.items():
-                if not self._has_failed():
-                    self._send(file, lines_before, afresh=force and not file.is_file())
-                lines_before += line_count
+            if force:  # all at once, so that a forced upload that stops half way resumes like any other
+                for file, first in self._first_marks():
+                    for channel in self._channels:
+                        channel.open_cursor(file, first, afresh=True).close()
+            if force or not self._has_nothing_new():
+                self._send_files(force=force)
         finally:
             self._progress.erase()
+        for channel in self._channels:
+            if channel.has_skipped_refused:
+                say(f"{channel.noun}s that {channel.endpoint.name} refused before are set aside; --retry sends them")
 
     def sent(self) -> str:
         """Says how much has been acknowledged, as in `3 spans and 12 metric points`."""
@@ -128,14 +131,14 @@ class _Replay:
             if channel.failure:
                 failed.setdefault((channel.endpoint.name, channel.failure), []).append(f"{channel.noun}s")
         problems = [f"could not send {' or '.join(nouns)} to {name} ({why})" for (name, why), nouns in failed.items()]
-        problems += [
-            f"{channel.endpoint.name} rejected {counted(channel.rejected, channel.noun)}, whose batches stay unsent"
-            for channel in self._channels
-            if channel.rejected
-        ]
+        problems += [loss for channel in self._channels for loss in channel.losses()]
         if self._bad_files:
             problems.append(f"{counted(self._bad_files, 'file')} could not be read to the end")
         return problems
+
+    def has_unsent(self) -> bool:
+        """Whether the next upload of the same files would have something to send."""
+        return bool(self._bad_files) or any(channel.has_unsent for channel in self._channels)
 
     def result(self) -> str:
         """Sums up an upload that had no problems."""
@@ -146,21 +149,55 @@ class _Replay:
             return f"Nothing new in {files} for {where}; --force sends everything again"
         return f"Sent {self.sent()} from {files} to {where}{'; the rest was sent before' if skipped else ''}"
 
-    def _clear_cursors(self, file: Path) -> None:
-        with contextlib.suppress(RunFileError):  # reported when its turn comes
-            for _, first, _ in itertools.islice(_read(file, EventReader(), warn=lambda _: None), 1):
-                for channel in self._channels:
-                    channel.open_cursor(file, first, afresh=True).close()
+    def _first_marks(self) -> Iterator[tuple[Path, bytes]]:
+        for file in filter(Path.is_file, self._line_counts):
+            with contextlib.suppress(RunFileError):  # reported when its turn comes
+                for _, first, _ in itertools.islice(_read(file, EventReader().read, warn=lambda _: None), 1):
+                    yield file, first
+
+    def _has_nothing_new(self) -> bool:
+        """Checks the records against the cursors, which is twice as fast as also rebuilding the metrics from them."""
+        firsts = dict(self._first_marks())
+        if len(firsts) < len(self._line_counts):
+            return False
+        for (file, first), channel in itertools.product(firsts.items(), self._channels):
+            with contextlib.closing(channel.open_cursor(file, first)) as cursor:
+                if cursor.length < self._line_counts[file] - 1:  # no need to read a file that has grown
+                    return False
+        events = EventReader()
+        if not all(self._is_done(file, first, events) for file, first in firsts.items()):
+            return False
+        self.events = events
+        for channel in self._channels:
+            channel.has_skipped = True
+        return True
+
+    def _is_done(self, file: Path, first: bytes, events: EventReader) -> bool:
+        with contextlib.ExitStack() as cursors, contextlib.suppress(RunFileError):  # reported when its turn comes
+            for channel in self._channels:
+                cursors.callback(channel.open_cursor(file, first).close)
+            marks = (mark for _, mark, _ in _read(file, events.skim, self._progress.warn))
+            return all(channel.look_up(mark) for mark in marks for channel in self._channels)
+        return False
+
+    def _send_files(self, *, force: bool) -> None:
+        lines_before = 0
+        for file, line_count in self._line_counts.items():
+            if not self._has_failed():
+                self._send(file, lines_before, afresh=force and not file.is_file())
+            lines_before += line_count
+        for channel in self._channels:
+            channel.finish(endpoint_works=any(other.sent for other in self._channels))
 
     def _send(self, file: Path, lines_before: int, *, afresh: bool) -> None:
         with contextlib.ExitStack() as cursors:
             try:
-                for line, mark, event in _read(file, self.events, self._progress.warn):
+                for position, (line, mark, event) in enumerate(_read(file, self.events.read, self._progress.warn)):
                     for channel in self._channels:
-                        if mark.position == 0:
+                        if position == 0:
                             cursors.callback(channel.open_cursor(file, mark, afresh=afresh).close)
-                        channel.offer(mark, event)
-                    if self._has_failed():
+                        channel.offer(position, mark, event)
+                    if channel.failure and self._has_failed():
                         return
                     self._progress.show(lines_before + line)
             except RunFileError as error:
@@ -174,102 +211,18 @@ class _Replay:
         return all(channel.failure for channel in self._channels)
 
 
-def _read(file: Path, events: EventReader, warn: Callable[[str], None]) -> Iterator[tuple[int, Mark, Event | None]]:
+def _read(
+    file: Path, read_event: Callable[[Record, str], Event | None], warn: Callable[[str], None]
+) -> Iterator[tuple[int, bytes, Event | None]]:
     """Yields the line number, the mark and the event of each record in a file."""
-    mark = None
+    mark = b""
     for line, record, text in read_run_file(file, warn):
         try:
-            event = events.read(record, text)
+            event = read_event(record, text)
         except RecordError as error:
             raise error_at(file, line, error) from None
         mark = next_mark(mark, text)
         yield line, mark, event
-
-
-class _Channel:
-    """Takes one signal to its endpoint, and marks in the cursor only what the endpoint acknowledged in full."""
-
-    def __init__(self, batch: SpanBatch | MetricBatch, endpoint: Endpoint, warn: Callable[[str], None]) -> None:
-        self.noun = batch.noun
-        self.endpoint = endpoint
-        self.sent = self.rejected = 0
-        self.has_skipped = False
-        self.failure: str | None = None
-        self._batch = batch
-        self._warn = warn
-        self._folder = cursor_folder() / endpoint.identity
-        self._cursor: Cursor
-        self._unsent: list[Mark] = []  # of the records in the batch
-        self._is_skipping = False
-
-    def open_cursor(self, file: Path, first: Mark, *, afresh: bool) -> Cursor:
-        """Turns to another file. The caller closes its cursor."""
-        self._cursor = Cursor(self._folder, first, lambda message: self._warn(f"{file}: {message}"), afresh=afresh)
-        return self._cursor
-
-    def offer(self, mark: Mark, event: Event | None) -> None:
-        """Takes the file's next record, and sends the batch if that fills it."""
-        if self.failure:
-            return
-        was_sent = bool(event and event.is_repeat) or self._cursor.has(mark)
-        if was_sent != self._is_skipping:
-            self.flush()
-            self._is_skipping = was_sent
-        if was_sent:
-            self.has_skipped = True
-            if event:
-                self._batch.skip(event)
-            return
-        self._unsent.append(mark)
-        if event:
-            self._batch.add(event)
-        if self._batch.is_full or self._batch.length >= _MAX_BATCH_LENGTH or len(self._unsent) >= _MAX_BATCH_RECORDS:
-            self.flush()
-
-    def flush(self) -> None:
-        """Sends the batch as it stands."""
-        (payload, count), marks, self._unsent = self._batch.take(), self._unsent, []
-        if marks and not self.failure:
-            with _interrupt_deferred():
-                if not count or self._deliver(payload, count):
-                    self._cursor.add(marks)
-
-    def _deliver(self, payload: object, count: int) -> bool:
-        try:
-            receipt = self.endpoint.send(payload)
-        except DeliveryError as error:
-            self.failure = str(error)
-            return False
-        # A rejection is about the data, such as its age, so the next batch may fare better.
-        rejected = min(max(receipt.rejected, 0), count)
-        if rejected and not self.rejected:
-            self._warn(f"{self.endpoint.name} rejects {self.noun}s: {receipt.message or 'it gives no reason'}")
-        elif receipt.message and not (self.sent or self.rejected):
-            self._warn(f"{self.endpoint.name} warns: {receipt.message}")
-        self.sent += count - rejected
-        self.rejected += rejected
-        return not rejected
-
-
-@contextlib.contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Holds back SIGINT and SIGTERM, to learn whether the batch under way arrived. A second signal does not wait."""
-    received: list[int] = []
-
-    def defer(number: int, _: object) -> None:
-        if received:
-            raise KeyboardInterrupt
-        received.append(number)
-
-    heeded = (number for number in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(number) != signal.SIG_IGN)
-    handlers = {number: signal.signal(number, defer) for number in heeded}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    if received:
-        signal.raise_signal(received[0])
 
 
 class _Progress:

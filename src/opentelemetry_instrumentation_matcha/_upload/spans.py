@@ -2,28 +2,35 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Mapping
 
-from opentelemetry.sdk.trace import ReadableSpan
-from opentelemetry.sdk.util.instrumentation import InstrumentationScope
-from opentelemetry.trace import Link, SpanContext, SpanKind
+from opentelemetry.proto.trace.v1.trace_pb2 import Span, SpanFlags, Status
 
 from .. import _semconv as names
 from .._records.model import KernelsRecord, PeriodRecord, SessionEndRecord, SpanRecord, StepRecord
-from .._semconv import Attributes, StepSource, known
-from .events import Event, Process, int64, measured, parse_id, span_context, stored_context
+from .._semconv import StepSource
+from .encoding import Item, encode_attributes, encode_scope, trace_request
+from .events import Event, Process, SpanIds, int64, measured, parse_id, stored_ids
 
 _MAX_SPANS = 512  # as in the SDK's own batches
+_MOST_CACHED = 1024  # names of spans, or processes, that take turns in a file
+_KINDS = {name.removeprefix("SPAN_KIND_"): kind for name, kind in Span.SpanKind.items() if kind}
+_FLAGS = SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK  # as the SDK's exporters set them
+
+_Attributes = dict[str, object]  # in which None stands for one that is absent
 
 
 class SpanBatch:
     """The spans that are to be sent together."""
 
     noun = "span"
+    max_request_bytes = 2_000_000  # half of what gRPC's servers allow by default
+    request = staticmethod(trace_request)
 
     def __init__(self) -> None:
-        self.length = 0  # roughly, of the spans as text
-        self._spans: list[ReadableSpan] = []
+        self.size = 0  # in bytes
+        self._spans: list[Item] = []
 
     @property
     def is_full(self) -> bool:
@@ -39,21 +46,21 @@ class SpanBatch:
             self._add_period(event, record, {names.ROLE: record.role or "other"}, links_to_run=stands_alone)
         elif isinstance(record, SessionEndRecord):
             self._add_run(event, record)
-        elif isinstance(record, KernelsRecord) and (step := stored_context(record)):
+        elif isinstance(record, KernelsRecord) and (step := stored_ids(record)):
             self._add_kernels(event, record, step)
 
     def skip(self, event: Event) -> None:
         """Does nothing, since no span depends on an earlier one."""
 
-    def take(self) -> tuple[list[ReadableSpan], int]:
-        """Empties the batch, and gives its spans and their number."""
-        spans, self._spans, self.length = self._spans, [], 0
-        return spans, len(spans)
+    def take(self) -> list[Item]:
+        """Empties the batch, and gives its spans."""
+        spans, self._spans, self.size = self._spans, [], 0
+        return spans
 
     def _add_step(self, event: Event, record: StepRecord) -> None:
         count, source = record.step_count, record.step_source or StepSource.LOG.value
         energy_j, tokens = measured(record.energy_j), int64(record.tokens)
-        attributes = {
+        attributes: _Attributes = {
             names.ROLE: "step",
             names.STEP: int64(record.step),
             names.STEP_COUNT: count,
@@ -62,49 +69,50 @@ class SpanBatch:
             names.WARMUP: record.warmup or None,
             names.TOKENS: tokens,
             names.ENERGY_PER_TOKEN_J: energy_j / tokens if energy_j and tokens else None,
-            **{names.TRAIN_METRIC_PREFIX + name: value for name, value in (record.train_metrics or {}).items()},
         }
-        self._add_period(event, record, known(attributes), links_to_run=source != StepSource.SPAN.value)
+        for name, value in (record.train_metrics or {}).items():
+            attributes[names.TRAIN_METRIC_PREFIX + name] = value
+        self._add_period(event, record, attributes, links_to_run=source != StepSource.SPAN.value)
 
-    def _add_period(self, event: Event, record: PeriodRecord, attributes: Attributes, *, links_to_run: bool) -> None:
+    def _add_period(self, event: Event, record: PeriodRecord, attributes: _Attributes, *, links_to_run: bool) -> None:
         process = event.process
-        host_duration = known({names.HOST_DURATION_S: record.host_duration_s})
+        attributes[names.HOST_DURATION_S] = record.host_duration_s
         self._add(
             event,
-            record.name or names.STEP_SPAN,
-            stored_context(record) or process.derive_context(f"{process.part}.{process.spans_read}"),
+            _common_fields(record.name or names.STEP_SPAN, record.kind, process.run_span if links_to_run else None),
+            stored_ids(record) or process.derive_ids(f"{process.part}.{process.spans_read}"),
             parse_id(record.parent_span_id),
-            _energy_attributes(process, record, record.energy_j) | host_duration | attributes,
-            links=[Link(process.run_span)] if links_to_run and process.run_span else [],
-            kind=SpanKind.__members__.get(record.kind or "", SpanKind.INTERNAL),
-            scope=record.scope,
+            _energy_attributes(process, record, record.energy_j) | attributes,
+            record.scope,
         )
 
     def _add_run(self, event: Event, record: SessionEndRecord) -> None:
         process, energy_j = event.process, measured(record.total_energy_j)
-        attributes = {
+        attributes: _Attributes = {
             names.ROLE: "run",
             names.ENERGY_WH: energy_j and energy_j / 3600,
             names.COST: record.cost,
             names.CO2_G: record.co2_g,
+            names.ENDED_BY: record.ended_by,
         }
         self._add(
             event,
-            names.RUN_SPAN,
-            (process.owns_run and process.run_span) or stored_context(record) or process.derive_context("run"),
+            _common_fields(names.RUN_SPAN),
+            (process.owns_run and process.run_span) or stored_ids(record) or process.derive_ids("run"),
             parse_id(record.parent_span_id) or process.run_parent_id,
-            _energy_attributes(process, record, energy_j) | known(attributes),
+            _energy_attributes(process, record, energy_j) | attributes,
         )
 
-    def _add_kernels(self, event: Event, record: KernelsRecord, step: SpanContext) -> None:
+    def _add_kernels(self, event: Event, record: KernelsRecord, step: SpanIds) -> None:
+        seed = int.from_bytes(step.span_id, "big")
         for position, kernel in enumerate(record.kernels):
-            span_id = parse_id(kernel.span_id) or event.process.derive_context(f"{step.span_id}.{position}").span_id
+            span_id = parse_id(kernel.span_id) or event.process.derive_ids(f"{seed}.{position}").span_id
             end_ns = kernel.end_ns or event.end_ns
             totals = kernel.name or "", kernel.count or 0, kernel.total_us or 0.0
             self._add(
                 event._replace(start_ns=kernel.start_ns or end_ns, end_ns=end_ns),
-                names.KERNEL_SPAN,
-                span_context(step.trace_id, span_id),
+                _common_fields(names.KERNEL_SPAN),
+                SpanIds(step.trace_id, span_id),
                 step.span_id,
                 names.kernel_attributes(*totals, kernel.apportioned_energy_j, record.energy_source),
             )
@@ -112,33 +120,47 @@ class SpanBatch:
     def _add(
         self,
         event: Event,
-        name: str,
-        context: SpanContext,
-        parent_id: int | None,
-        attributes: Attributes,
+        common_fields: bytes,
+        ids: SpanIds,
+        parent_id: bytes | None,
+        attributes: Mapping[str, object],
         scope: str | None = None,  # of a span of the job's own
-        **options: Any,
     ) -> None:
         process = event.process
-        attributes = process.attributes | attributes
-        self.length += len(ascii((name, attributes))) + process.resource_length
-        self._spans.append(
-            ReadableSpan(
-                name,
-                context,
-                span_context(context.trace_id, parent_id) if parent_id else None,
-                process.resource,
-                attributes,
-                start_time=event.start_ns,
-                end_time=event.end_ns,
-                instrumentation_scope=process.scope if scope is None else InstrumentationScope(scope),
-                **options,
-            )
+        span = Span(
+            trace_id=ids.trace_id,
+            span_id=ids.span_id,
+            parent_span_id=parent_id or b"",
+            start_time_unix_nano=event.start_ns,
+            end_time_unix_nano=event.end_ns,
         )
+        data = common_fields + span.SerializeToString() + _whose(process, process.rank)
+        data += encode_attributes(Span, attributes)
+        self.size += len(data)
+        self._spans.append(Item(process.resource, process.scope if scope is None else encode_scope(scope), data))
 
 
-def _energy_attributes(process: Process, record: PeriodRecord | SessionEndRecord, energy_j: float | None) -> Attributes:
-    attributes: dict[str, object] = {
+@functools.lru_cache(_MOST_CACHED)
+def _common_fields(name: str, kind: str | None = None, link: SpanIds | None = None) -> bytes:
+    return Span(  # type: ignore[no-any-return]
+        name=name,
+        kind=_KINDS.get(kind or "", Span.SPAN_KIND_INTERNAL),
+        links=[Span.Link(trace_id=link.trace_id, span_id=link.span_id, flags=_FLAGS)] if link else [],
+        status=Status(),
+        flags=_FLAGS,
+    ).SerializeToString()
+
+
+@functools.lru_cache(_MOST_CACHED)
+def _whose(process: Process, _rank: int | None) -> bytes:
+    """Encodes a process's attributes, of which only the rank can change."""
+    return encode_attributes(Span, process.attributes)
+
+
+def _energy_attributes(
+    process: Process, record: PeriodRecord | SessionEndRecord, energy_j: float | None
+) -> _Attributes:
+    attributes: _Attributes = {
         names.GPU_SHARED: record.shared,
         names.INCOMPLETE: record.incomplete or None,
         names.GPU_COVERS_CPU: record.covers_cpu or None,
@@ -154,7 +176,7 @@ def _energy_attributes(process: Process, record: PeriodRecord | SessionEndRecord
             names.ENERGY_ERROR_J: measured(record.energy_error_j),
             names.ENERGY_SOURCE: record.energy_source or process.energy_source,
             names.BACKEND: process.backend,
-            names.GPU_IDS: tuple(gpu[names.HW_ID] for gpu, _ in gpus) or None,
-            names.GPU_ENERGY_J: tuple(joules for _, joules in gpus) or None,
+            names.GPU_IDS: tuple([gpu[names.HW_ID] for gpu, _ in gpus]) or None,
+            names.GPU_ENERGY_J: tuple([joules for _, joules in gpus]) or None,
         }
-    return known(attributes)
+    return attributes
