@@ -89,17 +89,20 @@ def fleet():
             .decimals(0).thresholds(straggler_colors())
             .color_mode(style.BigValueColorMode.BACKGROUND).text_mode(style.BigValueTextMode.VALUE_AND_NAME)
             .mappings(when_absent("transparent")),
-        tile("Active runs", f"Runs that reported {recent}.", f"count({q.reporting(q.RUN, q.NOW)})", "none"),
-        tile("Active GPUs", f"GPUs that were reported {recent}.", f"count({q.reporting('hw_id', q.NOW)})", "none"),
+        tile("Active runs", f"Runs that reported {recent}.", f"count({q.reporting(q.RUN)})", "none"),
+        tile("Active GPUs", f"GPUs that were reported {recent}.", f"count({q.reporting('hw_id')})", "none"),
         tile("Power", f"The sum of each GPU's last reading {recent}.", q.power_now(), "watt"),
-        tile("Energy", "Over the time range, to within an export interval at each end of each run.",
+        tile("Energy", "Over the time range, to within an export interval at each end.",
              q.energy_in_range_wh(), "watth"),
         graph("Power by host", "The GPUs' mean power, from their energy counters.",
-              f"sum by (host_name) ({q.gpu_power()})", "{{host_name}}", "watt")
+              f"sum by (host_name) ({q.gpu_power()})", "{{host_name}}", "watt", width=24)
             .min(0).fill_opacity(40).stacking(common.StackingConfig().mode(style.StackingMode.NORMAL).group("A")),
         bars("Energy by run", "The 16 largest in the time range, each since it began. After a restart, make the range "
              "cover every attempt. A GPU that two runs share counts in both.",
-             f"sort_desc(topk(16, {q.energy_of_runs_wh()}))", RUN + " · {{hw_model}}", "watth"),
+             f"sort_desc(topk(16, {q.energy_of_runs_wh(f'{q.RUN}, hw_model')}))", RUN + " · {{hw_model}}", "watth"),
+        bars("Energy by attempt", "The 16 largest in the time range. Restarts that the scheduler does not number, and "
+             "those within one torchrun, are in one bar.",
+             f"sort_desc(topk(16, {q.energy_of_runs_wh(q.ATTEMPT)}))", RUN + " {{matcha_attempt}}", "watth"),
         bars("Energy per step, by run", "The 16 largest means over the time range, of each run's ranks together.",
              f"sort_desc(topk(16, {q.energy_per_step(q.RANGE)}))", RUN, "joule"),
     ]

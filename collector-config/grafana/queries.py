@@ -1,12 +1,15 @@
 """The dashboard's PromQL.
 
 One GPU or rank can arrive as several series: from two runs that share it, from two exporters, or from before and after
-a restart. So nothing is added up until it has been reduced to one series for each.
+a restart. So nothing is added up until it has been reduced to one series for each. Release 0.1.0 sent no start time
+or attempt with a GPU's metrics, so its series are told apart by when they rose.
 """
 
 RUN = "matcha_run_id"
 RANK = f"{RUN}, matcha_rank"
+ATTEMPT = f"{RUN}, matcha_attempt"
 GPU = "host_name, hw_name, hw_id"
+COUNTER = f"{ATTEMPT}, matcha_start_time, hw_model, hw_id"  # one process's count of one GPU, by whichever route it came
 
 # Grafana escapes a variable for a regular expression only in its plain form, and only if it allows several values.
 ANY_HOST = f'{RUN}=~"$run"'
@@ -15,8 +18,11 @@ CHOSEN = f'{ANY_HOST}, host_name=~"$host"'
 NOW = "2m"  # two exports at the SDK's default interval; a pushed series otherwise outlives its job by five minutes
 STEP = "$__rate_interval"
 RANGE = "$__range"
+LATEST_EXPORT_S = 5  # however often a job exports, a point may be this long on its way
 
 ENERGY = f'hw_energy_joules_total{{hw_type="gpu", {CHOSEN}}}'
+WITH_START = ENERGY.replace("{", '{matcha_start_time!="", ', 1)
+WITHOUT_START = ENERGY.replace("{", '{matcha_start_time="", ', 1)
 STATUS = f'hw_status{{hw_state="ok", {CHOSEN}}}'  # every GPU has this, even one with no energy sensor
 SLOWDOWNS = "software_thermal|hardware_thermal|hardware_slowdown|power_brake"
 THROTTLED = f'matcha_gpu_throttled{{matcha_reason=~"{SLOWDOWNS}", {CHOSEN}}}'
@@ -28,8 +34,21 @@ def values_of(label: str, matchers: str) -> str:
     return f'label_values({{__name__=~"hw_energy_joules_total|hw_status", {matchers}}}, {label})'
 
 
-def reporting(by: str, window: str) -> str:
-    return f"group by ({by}) (present_over_time({STATUS}[{window}]))"
+def _replaced() -> str:
+    """The series of an attempt that has died, which would otherwise count beside the next one for up to NOW.
+
+    Such a series has missed an export of its own, and meanwhile its run has gained a new one. Attempts' numbers would
+    not do: Kubernetes has none, and torchrun's can differ from host to host.
+    """
+    energy = f'hw_energy_joules_total{{hw_type="gpu", {ANY_HOST}}}'
+    heard = f"max_over_time(timestamp({energy})[{NOW}:1s])"
+    newest = f"max by ({RUN}) (timestamp({energy}) unless present_over_time({energy}[{NOW}] offset {NOW}))"
+    interval = f"idelta({energy}[5m]) / irate({energy}[5m])"
+    return f"({newest}\n  - on ({RUN}) group_right {heard}\n  > clamp_min(0.99 * {interval}, {LATEST_EXPORT_S}))"
+
+
+def reporting(by: str) -> str:
+    return f"group by ({by}) (present_over_time({STATUS}[{NOW}]) unless ignoring (hw_state) {_replaced()})"
 
 
 def gauge(name: str, matchers: str = "") -> str:
@@ -39,7 +58,7 @@ def gauge(name: str, matchers: str = "") -> str:
 def power_now() -> str:
     readings = f'last_over_time(hw_power_watts{{hw_type="gpu", {CHOSEN}}}[{NOW}])'
     lost = f'last_over_time(hw_status{{hw_state="failed", {CHOSEN}}}[{NOW}]) == 1'
-    return f"sum(max by (hw_id) ({readings} unless on ({RUN}, hw_id) {lost}))"
+    return f"sum(max by (hw_id) ({readings}\n  unless ignoring (hw_state) {lost}\n  unless {_replaced()}))"
 
 
 def gpu_power() -> str:
@@ -47,22 +66,32 @@ def gpu_power() -> str:
     return f"max by ({GPU}) (rate({ENERGY}[{STEP}]) > 1e-6)"
 
 
-def _once(joules: str, by: str) -> str:
+def _gains(energy: str) -> str:
+    return f"({energy} - {energy} offset 1m > 0)"
+
+
+def _once(joules: str, gains: str, by: str) -> str:
     """Add up a GPU's series if one followed another, and take one's worth while they ran side by side."""
-    gains = f"({ENERGY} - {ENERGY} offset 1m > 0)"
-    one, every = (f"sum_over_time({op} by ({by}) {gains}[{RANGE}:$__interval])" for op in ("avg", "sum"))
-    return f"sum by ({by}) ({joules})\n  * {one}\n  / {every}\nor max by ({by}) ({joules})"
+    one, every = (f"sum_over_time({op} by ({by}) ({gains})[{RANGE}:$__interval])" for op in ("avg", "sum"))
+    return f"sum by ({by}) ({joules})\n  * {one}\n  / {every}"
 
 
 def energy_in_range_wh() -> str:
-    return f"sum({_once(f'increase({ENERGY}[{RANGE}])', 'hw_id')}) / 3600"
+    """A counter that began within the range counts from zero, where increase would guess at its ends."""
+    last = f"max by ({COUNTER}) (max_over_time({WITH_START}[{RANGE}]))"
+    before = f"max by ({COUNTER}) (max_over_time({WITH_START}[1d] offset {RANGE}))"
+    joules = f"{last} - {before} or {last} or increase({WITHOUT_START}[{RANGE}])"
+    gains = f"max by ({COUNTER}) {_gains(WITH_START)} or {_gains(WITHOUT_START)}"
+    too_brief = f"max by (hw_id) (sum by ({RUN}, hw_id) ({joules}))"
+    return f"sum({_once(joules, gains, 'hw_id')}\nor {too_brief}) / 3600"
 
 
-def energy_of_runs_wh() -> str:
-    """The counter starts with the run, so its highest value is exact unless a scraped job restarted."""
-    history = f"{ENERGY}[{RANGE}]"
+def energy_of_runs_wh(by: str) -> str:
+    """A counter starts with its process, so its highest value is exact."""
+    history = f"{WITHOUT_START}[{RANGE}]"
     joules = f"max_over_time({history}) unless resets({history}) > 0 or increase({history})"
-    return f"sum by ({RUN}, hw_model) ({_once(joules, f'{RUN}, hw_model, hw_id')}) / 3600"
+    without_start = f"{_once(joules, _gains(WITHOUT_START), COUNTER)}\nor max by ({COUNTER}) ({joules})"
+    return f"sum by ({by}) (max by ({COUNTER}) (max_over_time({WITH_START}[{RANGE}]))\nor {without_start}) / 3600"
 
 
 def _rate(name: str, by: str, window: str) -> str:
@@ -81,10 +110,10 @@ def mean(histogram: str, by: str = RANK, window: str = STEP) -> str:
 def energy_per_step(window: str) -> str:
     """Of all ranks together. Ranks that share a GPU each report all of it."""
     steps = f"{_rate('matcha_train_step_energy_joules_count', RANK, window)} > 0"
-    gpus = f"group by ({RUN}, hw_id) (present_over_time({ENERGY}[{window}]))"
+    gpus = f"count by ({ATTEMPT}) (group by ({ATTEMPT}, hw_id) (present_over_time({ENERGY}[{window}])))"
     return (
         f"sum by ({RUN}) ({mean('matcha_train_step_energy_joules', window=window)})\n"
-        f"  * clamp_max(count by ({RUN}) ({gpus}) / count by ({RUN}) ({steps}), 1)"
+        f"  * clamp_max(max by ({RUN}) ({gpus}) / count by ({RUN}) ({steps}), 1)"
     )
 
 

@@ -29,13 +29,18 @@ groups:
 
       # Start-up is over at the first step, or else when a GPU draws 40% of its limit. Utilisation would not do: a rank
       # that waits at a barrier shows 100%. The rule reads itself, so a run that hangs stays under way.
+      # A restart, in which some series end and others begin, has a start-up of its own. The 7 minutes outlast the 5 for
+      # which the dead attempt's power is remembered.
       - record: run:matcha_under_way:latched
         expr: |
           group by (matcha_run_id) (
             increase(matcha_train_step_duration_seconds_count[2m]) > 0
             or gpu:matcha_power_watts:mean5m
               > on (matcha_run_id, hw_id) 0.4 * max by (matcha_run_id, hw_id) (matcha_gpu_power_limit_watts)
-            or run:matcha_under_way:latched
+            or run:matcha_under_way:latched unless on (matcha_run_id) (
+              (present_over_time(hw_status[7m]) unless present_over_time(hw_status[2m]))
+              and on (matcha_run_id) (present_over_time(hw_status[2m]) unless present_over_time(hw_status[2m] offset 7m))
+            )
           )
           and on (matcha_run_id) gpu:matcha_reporting:present2m
 

@@ -80,6 +80,10 @@ FAULTS = {
         {(IDLE, "a", 0): (35, 39), (IDLE, "a", 1): (35, 39)},
     ),
     "a job with no steps that hangs": ([Job([Gpu(from_20(IDLE_W))], step_s=None, end=45)], {(IDLE, "a", 0): (35, 39)}),
+    "a job that hangs because one of its hosts died": (
+        [Job([Gpu(from_20(IDLE_W))], step_s=from_20(None, 1), end=45), Job([Gpu()], end=20, host="b", first_rank=1)],
+        {(IDLE, "a", 0): (35, 39)},
+    ),
     "a lost sensor, which is neither idle nor a straggler": (
         [beside_two(Gpu(lost=from_20(True, False)), end=45)],
         {(LOST, "a", 2): (23, 25)},
@@ -108,7 +112,15 @@ QUIET = {
         Job([Gpu()] * 2, end=20),
         Job([Gpu(during(25, 50, IDLE_W, 600))] * 2, start=25, end=70, step_s=during(25, 50, None, 1)),
     ],
-    "a second exporter that joins": [Job([Gpu()], end=80), Job([Gpu()], start=50, end=80, source=SCRAPED)],
+    "a second exporter that joins": [Job([Gpu()], end=80), Job([Gpu()], began=0, start=50, end=80, source=SCRAPED)],
+    "a requeue at once, with a long start-up": [
+        Job([Gpu()] * 2, end=20, attempt=0),
+        Job([Gpu(during(20, 50, IDLE_W, 600))] * 2, start=20, end=55, step_s=during(20, 50, None, 1), attempt=1),
+    ],
+    "a pod that moves at once, with a long start-up": [
+        Job([Gpu()], end=20),
+        Job([Gpu(during(20, 50, IDLE_W, 600))], start=20, end=55, step_s=during(20, 50, None, 1), host="b"),
+    ],
 }
 
 

@@ -83,7 +83,21 @@ JOBS = [
     job("plain"),
     job("slow exports", every_s=60),
     job("twice", phases=PHASES),
-    job("twice", source=SCRAPED, start=5.2, end=65.2, every_s=15, phases=PHASES),
+    job("twice", source=SCRAPED, began=5, start=5.25, every_s=15, phases=PHASES),
+    job("joined"),
+    job("joined", source=SCRAPED, began=5, start=40),
+    job("requeued", end=15, attempt=0),
+    job("requeued", start=15, end=30, attempt=1),
+    job("requeued", start=30, attempt=2, host="requeued-to", source=ELSEWHERE, every_s=60),
+    *(job("brief", start=start, end=start + 1, every_s=15) for start in (10, 12, 14)),
+    job("uneven", [Gpu()], attempt=0, every_s=60),
+    job("uneven", [Gpu()], attempt=1, host="uneven-2", first_rank=1, start=5.5, every_s=15),
+    job("old twice", has_start_time=False),
+    job("old twice", has_start_time=False, source=SCRAPED, start=5.2, end=65.2, every_s=15),
+    job("old restart", has_start_time=False, end=30),
+    job("old restart", has_start_time=False, start=30, source=ELSEWHERE),
+    job("old reset", has_start_time=False, end=30),
+    job("old reset", has_start_time=False, start=30),
     job("restart", end=30),
     job("restart", start=30, source=ELSEWHERE),
     job("reset", end=30),
@@ -112,11 +126,8 @@ OTHERS = {
 def view(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
     series = series_of(JOBS) | {name: {s: 1 + w * s for s in range(0, 3900, 60)} for name, w in OTHERS.items()}
-    samples = [f"{name} {value} {BEGAN + s}\n" for name, values in series.items() for s, value in values.items()]
-    (folder / "samples.txt").write_text("".join(samples) + "# EOF\n", encoding="utf-8")
-    backfill = ["promtool", "tsdb", "create-blocks-from", "openmetrics", "samples.txt", "data"]
-    subprocess.run(backfill, cwd=folder, check=True, capture_output=True)
-    with Prometheus(folder, {}) as prometheus:
+    samples = [f"{name} {value} {BEGAN + s}" for name, values in series.items() for s, value in values.items()]
+    with Prometheus.holding(folder, samples) as prometheus:
         yield lambda start=0, end=60, **chosen: View(prometheus, BEGAN + start * 60, BEGAN + end * 60, **chosen)
 
 
@@ -125,18 +136,42 @@ def only(shown):
     return value
 
 
+RUNS = ["plain", "slow exports", "twice", "joined", "restart", "reset", "moved", "requeued", "crowded"]
+
+
 @needs_prometheus
-@pytest.mark.parametrize("run", ["plain", "slow exports", "twice", "restart", "reset", "moved", "crowded"])
+@pytest.mark.parametrize("run", [*RUNS, "old twice", "old restart", "old reset"])
 def test_two_gpus_of_600_w_count_once_however_they_are_reported(view, run):
     running, finished = view(run=[run]), view(end=80, run=[run])
     assert only(running.panel("Active GPUs")) == 2
     assert only(running.panel("Power")) == 1200
-    assert only(finished.panel("Energy")) == pytest.approx(1200, rel=0.02)
-    assert only(finished.panel("Energy by run")) == pytest.approx(1200, rel=0.02 if run == "reset" else 0.005)
+    assert only(finished.panel("Energy")) == pytest.approx(1200, rel=0.02 if "old" in run else 0.001)
+    assert only(finished.panel("Energy by run")) == pytest.approx(1200, rel=0.02 if run == "old reset" else 0.005)
     assert only(finished.panel("Energy per step, by run")) == pytest.approx(1200)
     assert only(running.panel("Tokens per second")) == pytest.approx(4000 if run == "crowded" else 2000)
     for title in "Power by host", "Energy per step":
         assert max(max(line) for line in finished.lines(title).values()) == pytest.approx(1200)
+
+
+@needs_prometheus
+@pytest.mark.parametrize("run", ["restart", "reset", "moved", "requeued"])
+def test_a_dead_attempt_never_counts_beside_the_next(view, run):
+    around = view(28, 36, run=[run])
+    assert [set(only(around.lines(title))) for title in ("Power", "Active GPUs")] == [{1200}, {2}]
+
+
+@needs_prometheus
+@pytest.mark.parametrize(("run", "watts"), [("uneven", 1200), ("late", 2400)])
+def test_a_host_that_joins_hides_no_other(view, run, watts):
+    line = only(view(5, 16, run=[run]).lines("Power"))
+    assert (line, line[-1]) == (sorted(line), watts)
+
+
+@needs_prometheus
+def test_each_attempt_has_its_share(view):
+    shown = view(end=80, run=["requeued", "brief"]).panel("Energy by attempt")
+    assert shown == pytest.approx({"requeued 0": 200, "requeued 1": 300, "requeued 2": 700, "brief ": 60})
+    assert only(view(run=["brief"]).panel("Energy")) == pytest.approx(60)
 
 
 @needs_prometheus

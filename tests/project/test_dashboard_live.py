@@ -108,6 +108,7 @@ def truth(run_j):
         "Energy": {"": near(total_w * WINDOW_S / 3600, 0.1)},
         "Power by host": {HOST: near(total_w, 0.1)},
         "Energy by run": {f"{RUN} · Stand-in GPU": near(run_j / 3600, 0.12)},
+        "Energy by attempt": {f"{RUN} ": near(run_j / 3600, 0.12)},
         "Energy per step, by run": {RUN: near(step_j, 0.1)},
         "Lowest GPUs now": by_gpu(of_median, in_run),
         "Power against the run's median": by_gpu(of_median, in_run),

@@ -41,14 +41,20 @@ class Job:
     ranks_per_gpu: int = 1
     phases: dict = field(default_factory=dict)
     every_s: int = 60
+    attempt: int | None = None
+    began: float | None = None  # when the process did, if that was before this exporter first heard from it
+    has_start_time: bool = True  # release 0.1.0 sent none
     source: dict = field(default_factory=lambda: {"job": "otlp", "instance": "1"})
 
     def samples(self):
         shared = self.source | {"matcha_run_id": self.run, "host_name": self.host}
+        shared |= {} if self.attempt is None else {"matcha_attempt": str(self.attempt)}
+        began = self.start if self.began is None else self.began
         for index, gpu in enumerate(self.gpus):
             device = {"hw_id": f"{self.host}-{index}", "hw_name": f"gpu{index}", "hw_model": gpu.model}
+            device |= {"matcha_start_time": str(round(began * 60_000))} if self.has_start_time else {}
             ranks = [self.first_rank + index * self.ranks_per_gpu + n for n in range(self.ranks_per_gpu)]
-            joules = steps = step_joules = 0
+            joules, steps, step_joules = _at(gpu.watts, began) * (self.start - began) * 60, 0, 0
             for second in range(round(self.start * 60) + self.every_s, round(self.end * 60) + 1, self.every_s):
                 minute = (second - self.every_s) / 60
                 used = 0 if _at(gpu.lost, minute) else _at(gpu.watts, minute) * self.every_s

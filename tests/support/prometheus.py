@@ -31,6 +31,14 @@ class Prometheus:
         with (folder / "prometheus.log").open("w") as log:
             self._process = subprocess.Popen([*command, f"--web.listen-address={address}"], cwd=folder, stderr=log)
 
+    @classmethod
+    def holding(cls, folder, samples):
+        """One that scrapes nothing, and has these lines of OpenMetrics, each with its time."""
+        (folder / "samples.txt").write_text("\n".join([*samples, "# EOF\n"]), encoding="utf-8")
+        backfill = ["promtool", "tsdb", "create-blocks-from", "openmetrics", "samples.txt", "data"]
+        subprocess.run(backfill, cwd=folder, check=True, capture_output=True)
+        return cls(folder, {})
+
     def __enter__(self):
         eventually(self._is_ready)
         return self
