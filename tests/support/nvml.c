@@ -94,6 +94,7 @@ int nvmlInitWithFlags(unsigned flags) {
   return SUCCESS;
 }
 
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return references ? references--, SUCCESS : UNINITIALIZED; }
 const char *nvmlErrorString(int code) { return code == 27 ? "Not Ready" : "Unknown Error"; }
 int nvmlSystemGetDriverVersion(char *text, unsigned size) { snprintf(text, size, "575.0"); return SUCCESS; }
@@ -113,6 +114,7 @@ DEVICE_CALL(UUID, char *text, unsigned size)
 
 DEVICE_CALL(Name, char *text, unsigned size) snprintf(text, size, "%s", gpu->name); return SUCCESS; }
 DEVICE_CALL(PciInfo_v3, unsigned *info) info[5] = gpu->bus; return SUCCESS; }
+DEVICE_CALL(PciInfo_v2, unsigned *info) info[5] = gpu->bus; return SUCCESS; }
 DEVICE_CALL(Architecture, unsigned *architecture) *architecture = gpu->has_counter ? 9 : 4; return SUCCESS; }
 DEVICE_CALL(Temperature, int sensor, unsigned *celsius) *celsius = gpu->celsius ?: 61; return SUCCESS; }
 DEVICE_CALL(PowerManagementLimit, unsigned *mw) *mw = 700000; return SUCCESS; }

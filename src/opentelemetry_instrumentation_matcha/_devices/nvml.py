@@ -23,6 +23,7 @@ from .base import (
     find_device,
     or_none,
 )
+from .nvml_compat import replacement
 
 # Values from nvml.h, spelt out because older releases of nvidia-ml-py lack some of the names.
 _TOTAL_POWER_SAMPLES = 0
@@ -139,7 +140,8 @@ class NvmlDevice(Device):
         temperature = self._first_of(("TemperatureV", _TEMPERATURE_GPU), ("Temperature", _TEMPERATURE_GPU))
         rates = self._optional("UtilizationRates")
         # The first version counts the driver's reserved memory as used, unlike nvidia-smi.
-        memory = self._first_of(("MemoryInfo", getattr(_pynvml(), "nvmlMemory_v2", None)), ("MemoryInfo",))
+        version = getattr(_pynvml(), "nvmlMemory_v2", None)
+        memory = (version and self._optional("MemoryInfo", version)) or self._optional("MemoryInfo")
         limit_mw = self._first_of(("EnforcedPowerLimit",), ("PowerManagementLimit",))
         reasons = self._first_of(("CurrentClocksEventReasons",), ("CurrentClocksThrottleReasons",))
         clocks_mhz = {name: self._optional("ClockInfo", clock) for name, clock in _CLOCKS.items()}
@@ -231,10 +233,11 @@ def _pynvml() -> Any:
 def _call(function: str, *args: object) -> Any:
     """Call a function of NVML, with its errors turned into ours."""
     pynvml = _pynvml()
-    if not hasattr(pynvml, function):
-        raise UnsupportedError(f"this nvidia-ml-py has no {function}")
+    if not (call := replacement(pynvml, function) or getattr(pynvml, function, None)):
+        raise UnsupportedError(f"this pynvml has no {function}; install a newer nvidia-ml-py in its place")
     try:
-        return getattr(pynvml, function)(*args)
+        result = call(*args)
+        return result.decode() if isinstance(result, bytes) else result  # as every package gave text before 11.5
     except pynvml.NVMLError as error:
         raise _ERRORS.get(error.value, DeviceError)(f"{function}: {error}") from error
     except getattr(pynvml, "NVMLLibraryMismatchError", ()) as error:  # not an NVMLError
