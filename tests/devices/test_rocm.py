@@ -453,7 +453,10 @@ def test_sysfs_takes_over_when_amdsmi_cannot_start(make_host):
     assert host.joules_over(10) == approx([1300])
 
 
-@pytest.mark.parametrize(("loader", "imported"), [("CDLL(beside_this_file)", False), ("getenv('ROCM_HOME')", True)])
+@pytest.mark.parametrize(
+    ("loader", "imported"),
+    [("CDLL(beside_this_file)", False), ("getenv('ROCM_HOME')", True), ("SONAME = 'libamd_smi.so.27'", True)],
+)
 def test_a_release_that_prefers_its_own_library_is_left_for_the_job_to_import(
     make_host, write_amdsmi, loader, imported
 ):
@@ -510,3 +513,36 @@ def test_a_user_who_may_open_no_gpu_is_told_so(make_host):
     host.gpus[0].hidden = True
     with pytest.raises(UnsupportedError, match="/dev/dri/renderD"):
         host.open()
+
+
+NEWER_LOADER = '_AMDSMI_LIB_SONAME = "libamd_smi.so.27"'
+WORKING = (
+    "from .amdsmi_wrapper import *\n"
+    "amdsmi_init, amdsmi_get_processor_handles = lambda: None, lambda: [1]\n"
+    "amdsmi_get_energy_count = lambda handle: {'energy_accumulator': 5 << 16, 'counter_resolution': 15.3}\n"
+)
+INSTALLED = {
+    "nothing": None,
+    "an older release": "raise AttributeError('libamd_smi.so.27: undefined symbol: amdsmi_gpu_driver_reload')",
+    "a copy that cannot find the library": "class amdsmi_wrapper: _loaded_lib_path = None",
+}
+
+
+@pytest.mark.parametrize("installed", INSTALLED)
+@pytest.mark.parametrize("place", ["rocm", "rocm/core-10.0", "elsewhere", "wheels/_rocm_sdk_core"])
+def test_the_amdsmi_that_came_with_rocm_is_used(make_host, write_amdsmi, tmp_path, monkeypatch, place, installed):
+    host = make_host(MI300X._replace(table=(1, 9)), amdsmi=None)
+    host.open()
+    rocm.forget_amdsmi()
+    if source := INSTALLED[installed]:
+        write_amdsmi(source)
+    package = tmp_path / place / "share/amd_smi/amdsmi"
+    package.mkdir(parents=True)
+    (tmp_path / place / "__init__.py").touch()
+    for name, text in {"__init__.py": WORKING, "amdsmi_wrapper.py": NEWER_LOADER, "libamd_smi.so": ""}.items():
+        (package / name).write_text(text)
+    monkeypatch.setattr(rocm_driver, "_ROCM", tmp_path / "rocm")
+    monkeypatch.setenv("ROCM_PATH", str(tmp_path / "elsewhere"))
+    monkeypatch.syspath_prepend(tmp_path / "wheels")
+    assert host.backend().devices()[0].read_energy_j() == 5
+    assert not hasattr(sys.modules.get("amdsmi"), "amdsmi_init")  # the job's own import goes as it would

@@ -373,5 +373,5 @@ def _unpack(wheel, folder):
 
 
 def forget_amdsmi():
-    for name in [name for name in sys.modules if name.partition(".")[0] == "amdsmi"]:
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("amdsmi", "_matcha_amdsmi")]:
         del sys.modules[name]

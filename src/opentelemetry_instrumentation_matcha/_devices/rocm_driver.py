@@ -12,6 +12,7 @@ import importlib
 import importlib.util
 import math
 import os
+import re
 import sys
 import threading
 import time
@@ -174,6 +175,12 @@ def _integer(path: Path, base: int = 10) -> int | None:
 _NOT_FOUND, _NOT_INIT = 31, 32
 # INVAL, NOT_SUPPORTED, NOT_YET_IMPLEMENTED, FAIL_LOAD_MODULE, FAIL_LOAD_SYMBOL, DRIVER_NOT_LOADED and NO_DRV
 _PERMANENT_STATUSES = frozenset({1, 2, 3, 4, 5, 34, 51})
+_ROCM = Path("/opt/rocm")
+_OUR_AMDSMI = "_matcha_amdsmi"
+# How a package finds its library. From ROCm 6.4 it looks in ROCm's folder first. Later it asks for the library by its
+# versioned name, or brings one that has another name.
+_IN_ROCMS_FOLDER = re.compile(rb"ROCM_HOME")
+_BY_NAME = re.compile(rb"libamd_smi(\.so\.|_python)")
 _HUNG_S = 1.0  # a call that has not returned after this long is taken to hang
 
 
@@ -196,20 +203,20 @@ class Library:
         return not _library_lock.is_taken and self._generation == _library_lock.shut_downs
 
     def load(self, *, dispensable: bool) -> None:
-        """Import amdsmi, once. If we can do without it, an import that could harm the job is not risked."""
+        """Import amdsmi, once: the one that is installed, or else the one that came with ROCm.
+
+        If we can do without it, an import that could harm the job is not risked.
+        """
         if self._module is None and self._problem is None:
-            try:
-                if dispensable and _would_load_second_copy():
-                    raise ImportError("this release could load a second copy of libamd_smi.so")
-                may_print = "amdsmi" not in sys.modules and has_amdsmi()
-                with _muted() if may_print else contextlib.nullcontext():
-                    module = importlib.import_module("amdsmi")
-                _lock_every_call(module)
-                self._module = module
-            except (Exception, SystemExit) as error:  # noqa: BLE001 - KeyError, if its library is missing
-                self._problem = (
-                    f"amdsmi cannot be imported ({type(error).__name__}: {error}; it must match the installed ROCm)"
-                )
+            problems = []
+            for origin in (None, *_shipped_with_rocm()):
+                try:
+                    self._module = _import_amdsmi(origin, dispensable=dispensable)
+                    break
+                except (Exception, SystemExit) as error:  # noqa: BLE001 - KeyError, if its library is missing
+                    problems.append(f"{type(error).__name__}: {error}")
+            else:
+                self._problem = f"amdsmi cannot be imported ({'; '.join(problems)}; it must match the installed ROCm)"
         if self._problem:
             raise UnsupportedError(self._problem)
 
@@ -266,25 +273,65 @@ class Library:
 
 def has_amdsmi() -> bool:
     """Whether amdsmi is installed. This does not import it."""
-    return sys.modules.get("amdsmi") is not None or _amdsmi_path() is not None
+    return sys.modules.get("amdsmi") is not None or _package_path("amdsmi") is not None
 
 
-def _amdsmi_path() -> Path | None:
+def _package_path(name: str) -> Path | None:
     with contextlib.suppress(ImportError, ValueError):
-        if (spec := importlib.util.find_spec("amdsmi")) and spec.origin:  # without one it is only a folder's name
-            return Path(spec.origin)
+        if (spec := importlib.util.find_spec(name)) and spec.origin:  # without one it is only a folder's name
+            return Path(spec.origin).parent
     return None
 
 
-def _would_load_second_copy() -> bool:
+def _shipped_with_rocm() -> list[Path]:
+    """Find the amdsmi that came with ROCm, which is the one sure to match its library but is often not installed.
+
+    Where ROCm came from pip, PyTorch loads that one's libraries, and another's must not take their place. An old
+    release is left out, since the job's own import of it would not share our lock.
+    """
+    variables = (os.environ.get(name) for name in ("ROCM_HOME", "ROCM_PATH"))
+    from_pip = _package_path("_rocm_sdk_core")
+    roots = [from_pip] if from_pip else [*map(Path, filter(None, variables)), _ROCM, *children(_ROCM, "core")[::-1]]
+    packages = (root / "share/amd_smi/amdsmi" for root in roots)
+    package = next(filter(children, packages), None)
+    return [package] if package and not _prefers_own_library(package, _BY_NAME) else []
+
+
+def _import_amdsmi(shipped: Path | None, *, dispensable: bool) -> Any:
+    """Import the installed amdsmi, or ROCm's under a name of our own, so that the job's imports go as they would."""
+    name = _OUR_AMDSMI if shipped else "amdsmi"
+    package = None if name in sys.modules else shipped or _package_path(name)
+    if package and dispensable and _prefers_own_library(package, _IN_ROCMS_FOLDER, _BY_NAME):
+        raise ImportError("this release could load a second copy of libamd_smi.so")
+    with _muted() if package else contextlib.nullcontext():
+        module = _run_package(name, package) if shipped and package else importlib.import_module(name)
+    # Newer releases import without their library, and fail at the first call.
+    if getattr(getattr(module, "amdsmi_wrapper", None), "_loaded_lib_path", "") is None:
+        raise ImportError("it cannot find its libamd_smi.so")
+    _lock_every_call(module)
+    return module
+
+
+def _run_package(name: str, package: Path) -> Any:
+    spec: Any = importlib.util.spec_from_file_location(name, package / "__init__.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def _prefers_own_library(package: Path, *unless: re.Pattern[bytes]) -> bool:
     """Whether importing amdsmi would load its own copy of the library, beside the one that ROCm's others link.
 
     That is so up to ROCm 6.3. PyTorch steers its own import around the clash, but cannot if we have imported it first.
     """
-    origin = None if "amdsmi" in sys.modules else _amdsmi_path()
-    if origin is None or not origin.with_name("libamd_smi.so").exists():
-        return False
-    return b"ROCM_HOME" not in origin.with_name("amdsmi_wrapper.py").read_bytes()
+    with contextlib.suppress(OSError):
+        loader = (package / "amdsmi_wrapper.py").read_bytes()
+        return (package / "libamd_smi.so").exists() and not any(way.search(loader) for way in unless)
+    return False
 
 
 class _LibraryLock:
