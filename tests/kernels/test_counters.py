@@ -159,6 +159,7 @@ def test_counts_in_any_locale(read, cell):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
+        pytest.param(RAW + "\n" * 500_001, "over 500,000 blank lines", id="blank lines"),
         (RAW[:-3], "line 5: the CSV is cut off"),
         (RAW[: RAW.rindex(",")], "line 5: the row is cut off"),
         (as_csv(details_rows())[:420], "cut off"),

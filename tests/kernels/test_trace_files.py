@@ -80,6 +80,12 @@ def test_limits(command, monkeypatch, module, limit):
     assert "profile fewer steps" in command(SMALL, status=1).err
 
 
+def test_endless_filler_is_refused(command, monkeypatch):
+    assert 'have no "ph"' in command('{"traceEvents": [' + "{}," * 200_000, status=1).err
+    monkeypatch.setattr(chrome_json, "_MAX_VALUE_LENGTH", 100_000)
+    assert "characters of space" in command('{"traceEvents": [' + " " * 400_000, status=1).err
+
+
 def test_events_that_are_passed_over_may_hold_anything(summary):
     odd = [{"ph": "M", "name": 5, "args": []}, host("cpu_op", "triton", 9, 1, grid="grid(64)", items=[{}, {}])]
     kernels = [gpu("a", start, 1) for start in range(3)]

@@ -72,7 +72,13 @@ def _summary(arguments: argparse.Namespace) -> int:
     trace = read_trace(arguments.trace)
     if trace.skipped_events:
         say(f"{arguments.trace}: skipped {trace.skipped_events:,} event(s) of the host that are not valid JSON")
-    if not trace.activities:
+    if trace.has_counter_ranges and not trace.kernels:
+        say(
+            f"{arguments.trace}: the trace is from CUPTI's range profiler, which records hardware counters in place of "
+            "kernels' times; profile again without profiler_metrics in experimental_config, and use "
+            "`matcha kernels counters` for counters"
+        )
+    elif not trace.activities:
         say(f"{arguments.trace}: the trace is empty: no GPU ran, or the profiler's activities left out CUDA")
     energy = trace_energy(trace, arguments.run_file, arguments.gpus, say) if arguments.run_file else None
     if arguments.json:

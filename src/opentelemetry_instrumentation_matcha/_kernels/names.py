@@ -15,9 +15,11 @@ import functools
 import re
 from collections.abc import Callable, Iterable
 
+ANONYMOUS_NAMESPACE = r"\(anonymous namespace\)::|<?unnamed>::"
+
 _CXX_RUNTIMES = ("libstdc++.so.6", "libc++abi.so.1", "libc++abi.dylib")
 _TO_COMMON_SPELLING = (
-    (r"\(anonymous namespace\)::|<?unnamed>::", ""),
+    (ANONYMOUS_NAMESPACE, ""),
     (r"\bvoid (?=\w)", ""),  # a trace leaves out the return type of a lambda's function
     (r"(?<![\w>)\]}])(?:\w+::)+", ""),  # ncu drops some namespaces, or all
     (r"(?<=[<,]) ?\([\w ]+\)(?=-?\d)", ""),  # a cast

@@ -20,6 +20,7 @@ from . import metrics, ncu
 from .model import Advice, Instruction, Launch, LaunchKey, Listing, Profile, SourceLine, samples_in
 
 MAX_CHARACTERS = 10**9  # what is read stays in memory
+_MAX_BLANK_LINES = 500_000  # a small gzip can hold millions; repeated rows are real, as launches can be alike
 _MAX_LINES_BEFORE_TABLE = 1_000_000  # so that a large file of another kind is soon refused
 
 _FIRST_CELL = re.compile(r'\s*"?(ID|Kernel Name|File Path|File Name|Address|Line No)\s*"?\s*([,;\t])', re.IGNORECASE)
@@ -95,10 +96,12 @@ class _Rows:
             raise ValueError(f"the CSV is cut off or damaged ({error})") from None
 
     def _without_messages(self, lines: Iterable[str]) -> Iterator[str]:
-        size = 0
+        size = blanks = 0
         for self.line_number, line in enumerate(lines, 1):
             if (size := size + len(line)) > MAX_CHARACTERS:
                 raise ValueError(f"over {MAX_CHARACTERS // 10**9} GB; export fewer launches")
+            if (blanks := blanks + line.isspace()) > _MAX_BLANK_LINES:
+                raise ValueError(f"over {_MAX_BLANK_LINES:,} blank lines")
             self.is_blank = self.is_blank and not line.strip()
             if not _MESSAGE.match(line):
                 yield line.lstrip("\ufeff").replace("\0", "")  # files that were joined have a BOM in the middle

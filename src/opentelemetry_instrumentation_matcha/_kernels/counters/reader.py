@@ -8,14 +8,13 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..._files import FileError, open_text
+from ..._files import MAX_LINE_LENGTH, FileError, open_text
 from ..toolkit import ToolError
 from . import ncu
 from .model import Profile
 from .pages import NoCountersError, read_pages
 
 MAX_REPORT_BYTES = 2 * 10**9  # its pages pass through a temporary file and then memory
-_MAX_LINE_LENGTH = 8_000_000  # bounds the memory that a file without line breaks can take
 _EXPORT_TIMEOUT_S = 600  # only to end an ncu that hangs
 _REPORT_MAGIC = b"NVR\0"
 _LAUNCH_PAGES = ({"--page": "raw", "--print-units": "base"}, {"--page": "details", "--print-units": "base"})
@@ -58,7 +57,7 @@ def _is_report(path: Path) -> bool:
 
 def _read_csv(path: Path) -> Profile:
     with open_text(path) as text:
-        return read_pages(path, iter(lambda: text.readline(_MAX_LINE_LENGTH), ""))
+        return read_pages(path, iter(lambda: text.readline(MAX_LINE_LENGTH), ""))
 
 
 def _export(path: Path, program: str, options: Mapping[str, str]) -> Profile:

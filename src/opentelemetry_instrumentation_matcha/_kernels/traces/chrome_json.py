@@ -144,8 +144,11 @@ class EventStream(Generic[Event]):
 
     def _peek(self) -> str:
         """Move to the next character that is not space and return it, or return "" at the end of the file."""
+        began = self._length_read
         while not (found := _NOT_SPACE.search(self._text, self._at)):
             self._at = len(self._text)
+            if self._length_read - began > _MAX_VALUE_LENGTH:
+                raise self._error_at(self._at, f"over {_MAX_VALUE_LENGTH:,} characters of space in a row")
             if not self._read_more():
                 return ""
         self._at = found.start()

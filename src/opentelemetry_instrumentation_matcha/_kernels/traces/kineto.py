@@ -13,6 +13,7 @@ from typing import Any
 import msgspec
 
 from ..._files import FileError
+from ..communication import is_communication
 from ..occupancy import WARP_THREADS, Multiprocessor
 from .chrome_json import EventStream, NotATraceError
 from .model import Activity, Call, Collective, Device, Kind, Launch, Range, Step, Thread, Trace
@@ -20,9 +21,9 @@ from .model import Activity, Call, Collective, Device, Kind, Launch, Range, Step
 MAX_EVENTS = 10_000_000  # each stays in memory, which benchmarks/kernel_traces.py measures
 STEP_PREFIX = "ProfilerStep#"
 
+_MAX_NON_EVENTS = 100_000  # Kineto gives every event a "ph"
 _MAX_MICROSECONDS = 1e17  # far beyond any Unix time
 _MAX_EXACT_MICROSECONDS = 2**53 / 1000  # up to here a float holds every nanosecond
-_COMMUNICATION_KERNEL = re.compile(r"(void )?([nr]ccl|mscclKernel)|.{0,40}\b(deep_ep::|cross_device_reduce_)")
 _DIGITS = re.compile(r"[0-9]{1,20}")
 
 # Kineto prints its JSON by hand. Some versions leave names unescaped, or write `inf` or nothing for a value.
@@ -106,6 +107,7 @@ class _TraceBuilder:
 
     def __init__(self) -> None:
         self.count = 0  # of the events that were of use
+        self._non_events = 0
         self._trace = trace = Trace()
         self._correlations: list[int | None] = []  # for each activity, the id that it shares with its call
         self._calls: dict[int | None, Call | None] = {}  # by that id
@@ -118,6 +120,7 @@ class _TraceBuilder:
             **dict.fromkeys(["cpu_op", "operator"], functools.partial(self._add_range, trace.operators)),
             "user_annotation": functools.partial(self._add_range, trace.scopes),
             "python_function": functools.partial(self._add_range, trace.functions),
+            "cuda_profiler_range": self._note_counters,
         }
 
     def add(self, event: object) -> None:
@@ -158,6 +161,9 @@ class _TraceBuilder:
         return trace
 
     def _adder(self, phase: object, category: object) -> Callable[[_Event], None] | None:
+        self._non_events += phase is None
+        if self._non_events > _MAX_NON_EVENTS:
+            raise NotATraceError(f'over {_MAX_NON_EVENTS:,} of its events have no "ph"')
         return self._by_category.get(str(category).lower()) if phase == "X" else None
 
     def _add_kernel(self, event: _Event) -> None:
@@ -166,8 +172,11 @@ class _TraceBuilder:
         if args.collective:
             dtype, ranks = (None if value is None else str(value) for value in (args.dtype, args.ranks))
             kernel.collective = Collective(str(args.collective), _whole(args.elements), dtype, ranks)
-        if args.collective or _is_communication(kernel.name):
+        if args.collective or is_communication(kernel.name):
             kernel.kind = Kind.COMMUNICATION
+
+    def _note_counters(self, _: _Event) -> None:
+        self._trace.has_counter_ranges = True
 
     def _add_copy(self, event: _Event) -> None:
         self._add_activity(event, Kind.COPY).size_bytes = _whole((event.args or _NO_ARGS).size)
@@ -201,13 +210,7 @@ class _TraceBuilder:
         return self._threads.setdefault(thread, thread)
 
 
-# A trace repeats a few hundred names and launches, so the caches save time, and the second also memory.
-@functools.lru_cache(maxsize=4096)
-def _is_communication(name: str) -> bool:
-    return bool(_COMMUNICATION_KERNEL.match(name))
-
-
-@functools.lru_cache(maxsize=16384)
+@functools.lru_cache(maxsize=16384)  # a trace repeats a few hundred launches, so this saves time and memory
 def _launch(grid: tuple[Any, ...], block: tuple[Any, ...], registers: object, shared_memory: object) -> Launch | None:
     launch = Launch(_dimensions(grid), _dimensions(block), _whole(registers), _whole(shared_memory))
     return launch if launch.count(None) < len(launch) else None

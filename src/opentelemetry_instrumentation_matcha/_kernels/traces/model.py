@@ -101,6 +101,7 @@ class Trace:
     devices: dict[object, Device] = field(default_factory=dict)  # by `Activity.device`
     base_ns: int = 0  # added to a time, it gives Unix time
     rank: int | None = None
+    has_counter_ranges: bool = False  # CUPTI's range profiler ran, which keeps kernels from being timed
     skipped_events: int = 0  # events of the host that could not be read
 
     @property
