@@ -113,12 +113,11 @@ def test_misuse_raises_usematchas_errors(bench):
         refused("session is not running", session.step_begin)
         refused("update_metrics() called before start()", session.update_metrics, {})
         session.start()
-        refused("another session is already active in this process.", matcha.Session().start)
+        refused("session already started", session.start)
         refused("step_end() called without a matching step_begin()", session.step_end, 1)
         session.step_begin()
         refused("step_begin() called twice without a step_end() in between", session.step_begin)
         session.stop()
-        refused("session already started", session.start)
         refused("session is not running", session.step_begin)
 
 

@@ -14,7 +14,9 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from opentelemetry_instrumentation_matcha._devices.nvml import NvmlBackend
+from opentelemetry_instrumentation_matcha._log import forget_warnings
 from opentelemetry_instrumentation_matcha._meter.manual_clock import ManualClock
+from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from opentelemetry_instrumentation_matcha.testing import _instrumented
 
 from .nvml import Host
@@ -61,6 +63,23 @@ class Bench:
         with (
             mock.patch.multiple(pynvml, nvmlLib=self.host.library, _nvmlGetFunctionPointer_cache={}),
             _instrumented(self.clock, backends or self.backends(settings), providers | settings),
+        ):
+            yield self
+
+    @contextlib.contextmanager
+    def alone(self):
+        """With no instrumentor, so that each session begins a run of its own, on this bench."""
+        acquire = shared_runtime.acquire
+        ours = {"tracer_provider": self.provider, "meter_provider": self.meter_provider}
+
+        def acquire_on_bench(keywords, **options):
+            return acquire({**ours, **keywords, "_simulation": (self.clock, self.backends(keywords))}, **options)
+
+        forget_warnings()
+        with (
+            mock.patch.multiple(pynvml, nvmlLib=self.host.library, _nvmlGetFunctionPointer_cache={}),
+            mock.patch("opentelemetry.sdk.trace.time_ns", self.clock.time_ns),
+            mock.patch.object(shared_runtime, "acquire", acquire_on_bench),
         ):
             yield self
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._meter.sensor import weakest_source
 from .._meter.window import Measurement
 from .summary import plain_decimal
 
@@ -117,6 +118,53 @@ class SessionResult:
 def gpu_stats(measurement: Measurement, steps: int = 1) -> list[GpuStats]:
     """Return each GPU's part of a measurement, or of the mean of the steps that it holds."""
     return [GpuStats(g.identity.index, g.energy_j / steps, g.avg_power_w, g.peak_power_w) for g in measurement.gpus]
+
+
+def add_up(first: SessionResult, second: SessionResult) -> SessionResult:
+    """Return the totals of two parts of a session, without the figures of their steps."""
+    parts = (first, second)
+    measured = [part for part in parts if part.total_energy_j is not None]
+    named = (measured or parts)[-1]
+
+    def total(name: str) -> Any:
+        return sum(known) if (known := [v for part in parts if (v := getattr(part, name)) is not None]) else None
+
+    def host_total(name: str) -> Any:
+        """It has no mark of being incomplete, so it is whole or unknown."""
+        return None if any(getattr(part, name) is None for part in parts) else total(name)
+
+    gpus = [gpu for part in parts for gpu in part.per_gpu]
+    per_gpu = [_add_up_gpu([gpu for gpu in gpus if gpu.idx == idx]) for idx in dict.fromkeys(g.idx for g in gpus)]
+    return SessionResult(
+        named.gpu_name,
+        total("total_energy_j"),
+        total("total_duration_s"),
+        _mean_power_w([(part.total_energy_j, part.avg_power_w) for part in measured]),
+        max(part.peak_power_w or 0.0 for part in parts) or None,
+        total("total_samples"),
+        weakest_source(part.energy_source for part in measured) or named.energy_source,
+        named.backend,
+        per_gpu,
+        total_tokens=total("total_tokens"),
+        cost=total("cost"),
+        co2_g=total("co2_g"),
+        incomplete=first.incomplete or second.incomplete or len(measured) == 1,
+        run_id=first.run_id,
+        cpu_energy_j=host_total("cpu_energy_j"),
+        dram_energy_j=host_total("dram_energy_j"),
+        energy_error_j=total("energy_error_j"),  # as they are, since one sensor errs the same way in both
+    )
+
+
+def _add_up_gpu(parts: list[GpuStats]) -> GpuStats:
+    watts = _mean_power_w([(part.energy_j, part.avg_power_w) for part in parts]) or 0.0
+    return GpuStats(parts[0].idx, sum(part.energy_j for part in parts), watts, max(p.peak_power_w for p in parts))
+
+
+def _mean_power_w(parts: Iterable[tuple[float | None, float | None]]) -> float | None:
+    """Take each part's joules and mean watts. Its duration would not do, as it includes any gap in the readings."""
+    known = [(joules, joules / watts) for joules, watts in parts if joules and watts]
+    return sum(joules for joules, _ in known) / sum(seconds for _, seconds in known) if known else None
 
 
 def _shared_rows(result: StepResult | SessionResult) -> list[tuple[str, str | None]]:

@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opentelemetry import metrics, trace
 
@@ -31,6 +31,14 @@ from .exit import last_exports
 from .providers import Providers
 from .run import Run
 from .settings import Settings, read_settings
+
+
+class NextPart(NamedTuple):
+    """Where a session goes on when it is started again. Each part is an attempt, as if the job had been restarted."""
+
+    run_id: str
+    attempt: int
+    last_step: int
 
 
 class Runtime:
@@ -67,6 +75,7 @@ class Runtime:
         self._phase_hooks = PhaseHooks()
         self._framework_hooks = FrameworkHooks(lambda: self.run.tracker)
         self._fork_hook = Patches()
+        self.watchers = 0  # the instrumentor, and each session that marks no steps
         self._finds_phases = self._is_stopped = False
 
     def start(self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None) -> None:
@@ -78,8 +87,18 @@ class Runtime:
         if self.run.process.starts_at_once:
             self.run.meter.start()
 
+    def continue_as(self, part: NextPart) -> None:
+        """Make the run a session's next part. Call it before `start`."""
+        self.run.tracker.number_spans_after(part.last_step)
+        self.run.optimizer_steps.number_after(part.last_step)
+        if self.run.process.role is not Role.DESCENDANT:  # whose run has gone on meanwhile
+            self.run.attributes.attempt = part.attempt
+
     def watch_for_steps(self) -> None:
-        """Hook the optimizers and frameworks that the settings ask for."""
+        """Hook the optimizers and frameworks that the settings ask for, until a matching `stop_watching`."""
+        self.watchers += 1
+        if self.watchers > 1:
+            return
         if self.settings.auto_steps or self.settings.phases:
             self._optimizer_hooks.install()
         if self.settings.auto_steps:
@@ -90,10 +109,10 @@ class Runtime:
             self._phase_hooks.install()
 
     def stop_watching(self) -> None:
-        """Take those hooks out again."""
-        self._finds_phases = False
-        for hooks in (self._optimizer_hooks, self._framework_hooks, self._phase_hooks):
-            hooks.remove()
+        """Take those hooks out again, unless someone else is watching."""
+        self.watchers -= 1
+        if not self.watchers:
+            self._remove_hooks()
 
     def stop(self) -> None:
         """End the run, and leave the process as it was."""
@@ -101,7 +120,7 @@ class Runtime:
         try:
             self.finish()
         finally:  # Ctrl-C may cut short the wait for a slow exporter
-            self.stop_watching()
+            self._remove_hooks()
             self._providers.detach()
             self._fork_hook.undo()
 
@@ -126,6 +145,11 @@ class Runtime:
         run = Run(self.settings, process, self._command, self._clock, self._backends, self._providers, self._stream)
         self._job_spans.tracker, self._job_spans.queue = run.tracker, run.span_queue
         return run
+
+    def _remove_hooks(self) -> None:
+        self._finds_phases = False
+        for hooks in (self._optimizer_hooks, self._framework_hooks, self._phase_hooks):
+            hooks.remove()
 
     def _connect_phases(self) -> None:
         self._phase_hooks.tell(PhaseTracker(self.run.tracker))
@@ -182,19 +206,31 @@ class SharedRuntime:
         """Return the runtime whose run is under way, if there is one."""
         return next((runtime for runtime in list(self._users) if not runtime.run.meter.closed), None)
 
-    def acquire(self, keywords: Mapping[str, Any], *, for_host: bool = False) -> tuple[Runtime, bool]:
-        """Return the runtime, and whether it is new. Only a new one takes the keywords, which are `instrument()`'s.
+    def acquire(
+        self,
+        keywords: Mapping[str, Any],
+        *,
+        for_session: bool = False,
+        for_host: bool = False,
+        part: NextPart | None = None,
+    ) -> tuple[Runtime, bool]:
+        """Return the runtime, and whether it is new. Only a new one takes the arguments.
 
-        With `for_host`, a rank measures for all the ranks on its host.
+        Args:
+            keywords: Those of `instrument()`.
+            for_session: A program may have thousands, so they do not repeat each other's warnings.
+            for_host: A rank measures for all the ranks on its host.
+            part: The run continues a session.
         """
         with self._lock:
             if runtime := self.current():
                 self._users[runtime] += 1
                 return runtime, False
-            keywords = dict(keywords)
+            keywords = {**keywords, "run_id": part.run_id} if part else dict(keywords)
             providers = keywords.pop("tracer_provider", None), keywords.pop("meter_provider", None)
             clock, backends = keywords.pop("_simulation", (None, None))
-            forget_warnings()
+            if not for_session:
+                forget_warnings()
             settings, process = place_process(keywords)
             if process.role is not Role.DESCENDANT:  # or every worker would repeat each complaint
                 read_settings(keywords, os.environ)
@@ -202,6 +238,8 @@ class SharedRuntime:
                 process = dataclasses.replace(process, role=Role.OWNER, is_launcher=True)
             runtime = Runtime(settings, process, sys.orig_argv, clock, backends)
             self._users[runtime] = 1
+            if part:
+                runtime.continue_as(part)
             runtime.start(*providers)
             return runtime, True
 

@@ -3,30 +3,42 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import operator
 import os
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
-from .._log import Contained
+from .._log import Contained, warn_once
 from .._outputs.results import SessionResult, StepResult
-from .._steps.session import SessionStep
-from .._steps.spans import is_in_step_span
+from .._steps.session import EndedStep, SessionStep
 from .._steps.values import TOKENS
 from .runtime import shared_runtime
 from .session_run import SessionRun
-from .settings import check_keywords
+from .settings import check_keywords, parse_setting
 
 _recording = Contained("recording a value")
+
+
+class _Started(threading.local):
+    """The session that a thread last began with `start`, by process id and GPUs."""
+
+    def __init__(self) -> None:
+        self.sessions: dict[tuple[int, object], Session] = {}
+
+
+_started = _Started()
 
 Gpus = str | int | Iterable[int | str] | None
 
 
 class Session:
-    """Measures a stretch of a program, and its steps if you mark them. Usually had from `session`.
+    """Measures a stretch of a program, and its steps. Usually had from `session`.
+
+    It finds steps as the instrumentor does, unless you mark them. Started again, it adds to what it has measured.
 
     It shares the process's meter with the instrumentor, and exports through the installed providers. With no GPU its
     figures are None.
@@ -41,60 +53,53 @@ class Session:
         ValueError: For a bad argument.
     """
 
-    _lock = threading.Lock()
-    _active: ClassVar[dict[int, Session]] = {}  # by process id, so that a forked child may have its own
-
     def __init__(self, gpus: Gpus = "all", interval_ms: int = 100, backend: str | None = None, **settings: Any) -> None:
         self._keywords = session_keywords(gpus, interval_ms, {"backend": backend, **settings})
         self._interval_ms = interval_ms
         self._run: SessionRun | None = None
         self._result: SessionResult | None = None
         self._step: SessionStep | None = None
-        self._has_steps = False
+        self._is_in_block = False
 
     def start(self) -> Session:
-        """Begin to measure. It waits for the driver's first readings, for at most 3 s."""
-        if self._run:
+        """Begin to measure, or go on after `stop`. It waits for the driver's first readings, for at most 3 s.
+
+        It first stops any session that this thread began with `start` on the same GPUs and has left running, as a
+        notebook's cell does when it is run again. To have one session inside another, use `with`.
+        """
+        if self.is_running:
             raise RuntimeError("matcha: session already started")
-        with self._lock:
-            if self._active.setdefault(os.getpid(), self) is not self:
-                raise RuntimeError(
-                    "matcha: another session is already active in this process. Call stop() on that one first."
-                )
-        try:
-            self._run = SessionRun(self._keywords, self._interval_ms)
-        except BaseException:
-            del self._active[os.getpid()]
-            raise
+        place = os.getpid(), frozenset(parse_setting("gpus", self._keywords.get("gpus", "all")) or ())
+        if (earlier := _started.sessions.pop(place, None)) and earlier.is_running and not earlier._is_in_block:
+            earlier._result = dataclasses.replace(earlier.stop(), incomplete=True)
+            warn_once(
+                "session replaced",
+                "an earlier session was still running, so it has been stopped; "
+                "to have one inside another, use `with matcha.session():`",
+            )
+        self._begin()
+        _started.sessions[place] = self
         return self
 
     def stop(self) -> SessionResult:
         """Settle everything and give the totals. It may be called again. A step that is still open is dropped."""
-        if not self._run:
+        if not (run := self._run):
             raise RuntimeError("matcha: stop() called before start()")
         if not self._result:
-            self._leave_step(self._run)
-            if self._has_steps:
-                self._run.tracker.unmute_optimizer()
+            self._leave_step(run)
             try:
-                self._result = self._run.stop()
-            finally:
-                if self._active.get(os.getpid()) is self:
-                    del self._active[os.getpid()]
+                run.stop()
+            finally:  # after Ctrl-C, the second call only gathers what there is
+                self._result = run.stop()
         return self._result
 
     def step_begin(self) -> None:
-        """Begin a step. From now until `stop`, only the session's steps count."""
+        """Begin a step. A session that marks a step counts only those that it marks."""
         if not (run := self._run) or self._result:
             raise RuntimeError("matcha: session is not running")
         if self._step:
             raise RuntimeError("matcha: step_begin() called twice without a step_end() in between")
-        if not self._has_steps:
-            self._has_steps = True
-            run.tracker.mute_optimizer()
-        self._step = run.begin_step(is_published=not is_in_step_span())
-        run.tracker.begin_own_step(self._step.start)
-        run.tracker.in_session_step = True
+        self._step = run.begin_own_step()
 
     def step_end(self, step: int) -> StepResult:
         """End a step, and return its estimate at once. `StepResult.wait` gives the settled result."""
@@ -122,13 +127,13 @@ class Session:
 
     @property
     def result(self) -> SessionResult | None:
-        """The totals, or None until the session has stopped."""
+        """The totals of all its parts, or None until the session has stopped."""
         return self._result
 
     @property
     def last_step(self) -> StepResult | None:
         """The latest step: settled if it is by now, and otherwise the estimate."""
-        return self._run.latest.result() if self._run and self._run.latest else None
+        return self._run.last_step if self._run else None
 
     @property
     def steps_completed(self) -> int:
@@ -163,30 +168,38 @@ class Session:
         return next((gpu.driver_version or "" for gpu in self._run.gpus), "") if self._run else ""
 
     def __enter__(self) -> Session:
-        return self if self._run else self.start()
+        if not self.is_running:
+            self._begin()
+        self._is_in_block = True
+        return self
 
     def __exit__(self, *exception: object) -> None:
+        self._is_in_block = False
         self.stop()
 
     def _repr_html_(self) -> str | None:
         return self._result._repr_html_() if self._result else None
 
-    def _end_step(self, number: int) -> SessionStep:
+    def _begin(self) -> None:
+        earlier = self._run.as_earlier() if self._run else None
+        self._run, self._result = SessionRun(self._keywords, self._interval_ms, earlier=earlier), None
+        self._run.find_steps()
+
+    def _end_step(self, number: int) -> EndedStep:
         if not ((run := self._run) and (step := self._step)):
             raise RuntimeError("matcha: step_end() called without a matching step_begin()")
         try:
             number = operator.index(number)
         except TypeError:  # usematcha took any label
             number = run.steps_completed + 1
-        run.end_step(step, number)
+        ended = run.end_step(step, number)
         self._leave_step(run)
-        return step
+        return ended
 
     def _leave_step(self, run: SessionRun) -> None:
         step, self._step = self._step, None
         if step:
-            run.tracker.in_session_step = False
-            run.tracker.end_own_step(step.reached)
+            run.tracker.end_session_step(step.reached)
 
 
 @contextlib.contextmanager

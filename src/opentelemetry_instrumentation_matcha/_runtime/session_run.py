@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from .._devices.base import Identity
 from .._job.launchers import spans_hosts
-from .._log import warn_once
+from .._log import Contained, warn_once
 from .._meter.accounts import RunAccount, RunTotals
 from .._meter.devices import Scope
 from .._meter.meter import LONGEST_END_S, STALL_S
 from .._meter.sensor import Sensor, weakest_source
 from .._meter.window import Measurement, Window
 from .._outputs.pipeline import LoggedValues, MeasuredRun, MeasuredSpan, Output, StepTotals
-from .._outputs.results import SessionResult, gpu_stats
+from .._outputs.results import SessionResult, StepResult, add_up, gpu_stats
 from .._outputs.run_file import ProcessDescription, RunFileOutput
 from .._outputs.summary import name_of
 from .._records.destination import on_this_host
-from .._steps.session import SessionStep
-from .runtime import place_process, shared_runtime
+from .._semconv import StepSource
+from .._steps.found import FoundSteps
+from .._steps.session import EndedStep, Measuring, SessionStep
+from .._steps.spans import is_in_step_span
+from .runtime import NextPart, place_process, shared_runtime
 from .settings import LEAST_INTERVAL_MS, read_settings
 
 _FIRST_READING_WAIT_S = 0.3  # power from a counter takes two reads, and the counter moves every 100 ms
@@ -30,22 +34,46 @@ _FIRST_READING_WAIT_S = 0.3  # power from a counter takes two reads, and the cou
 _OWN_SETTINGS = frozenset({"gpus", "output", "labels", "price_per_kwh", "co2_g_per_kwh", "pue"})
 
 
+class Earlier(NamedTuple):
+    """What a session's earlier parts came to, and where the next goes on."""
+
+    result: SessionResult
+    steps: StepTotals
+    steps_completed: int
+    last_step: StepResult | None
+    marks_steps: bool
+    next_part: NextPart
+
+
 class SessionRun(Output):
     """Measures from now until `stop`, as one more output of the process's run, which it begins if there is none.
 
-    With `whole_job`, it covers the GPUs of every rank on this host.
+    Args:
+        whole_job: Whether it covers the GPUs of every rank on this host.
+        earlier: What its result and its count of steps begin with.
     """
 
-    def __init__(self, keywords: Mapping[str, Any], interval_ms: float, *, whole_job: bool = False) -> None:
-        self.latest: SessionStep | None = None
-        self.steps_completed = 0
+    def __init__(
+        self,
+        keywords: Mapping[str, Any],
+        interval_ms: float,
+        *,
+        whole_job: bool = False,
+        earlier: Earlier | None = None,
+    ) -> None:
         self.result: SessionResult | None = None
+        self._earlier, part = earlier, earlier.next_part if earlier else None
+        self._marks_steps = self._is_watching = self._is_stopped = False
+        self._latest: EndedStep | None = None  # of the steps that it or its callback has marked
+        self._marked = 0
         self._own = read_settings({name: value for name, value in keywords.items() if name in _OWN_SETTINGS}, {})
         # A descendant's part of a run has no totals, so its session gets a file of its own.
         shared = keywords if place_process(keywords)[1].starts_at_once else {**keywords, "output": None}
-        self.runtime, began_run = shared_runtime.acquire(shared, for_host=whole_job)
+        self.runtime, began_run = shared_runtime.acquire(shared, for_session=True, for_host=whole_job, part=part)
         run = self._run = self.runtime.run
         run.has_session = True
+        self._run_id = part.run_id if part else run.process.run_id
+        self._attempt = part.attempt if part else run.attributes.attempt
         self.tracker, meter = run.tracker, run.meter
         self._meter = meter
         if not began_run:
@@ -70,7 +98,10 @@ class SessionRun(Output):
         self._account = RunAccount(began, self._tariff, self.scope)
         self._whole = Window(began, scope=self.scope)
         self._so_far_j: float | None = None
-        self._steps = StepTotals()
+        self._steps = self._earlier_steps()
+        self._how = Measuring(self.tracker, self.scope, self._tariff, run.flush)
+        self._found = FoundSteps(self._how, began, run.optimizer_steps.rounds_so_far())
+        self.tracker.followers += (self._found,)
         self._file = self._open_own_file()
         meter.open(self._whole)
         meter.open_account(self._account)
@@ -100,43 +131,84 @@ class SessionRun(Output):
     def totals(self) -> RunTotals | None:
         return self._account.totals
 
+    @property
+    def steps_completed(self) -> int:
+        count = self._marked if self._marks_steps else max(self._marked, self._found.count)
+        return count + (self._earlier.steps_completed if self._earlier else 0)
+
+    @property
+    def last_step(self) -> StepResult | None:
+        """The latest step: settled if it is by now, and otherwise the estimate."""
+        steps = [self._latest] if self._marks_steps else [self._latest, self._found.latest()]
+        if latest := max(filter(None, steps), key=lambda step: step.end, default=None):
+            return latest.result()
+        return self._earlier.last_step if self._earlier else None
+
     def energy_so_far_j(self) -> float | None:
-        """Return an estimate that never falls, until there is the settled total."""
+        """Return an estimate of this part that never falls, until there is the settled total."""
         if self.result:
-            return self.result.total_energy_j
+            return self.totals.measurement.energy_j if self.totals else None
         estimate_j = self._meter.estimate(self._whole, self._meter.clock.now()).energy_j
         reported_j = sum(report.energy_j or 0.0 for report in self._account.reports)  # which survives a gap
         self._so_far_j = max(self._so_far_j or 0.0, estimate_j or reported_j) or None
         return self._so_far_j
 
-    def begin_step(self, start: float | None = None, *, is_published: bool) -> SessionStep:
-        """Begin a step now, or at a boundary that has been marked already."""
-        start = start or self._meter.boundaries.mark_step()
-        return SessionStep(self.tracker, start, self.scope, self._tariff, self._run.flush, is_published=is_published)
+    def find_steps(self) -> None:
+        """Find steps as the instrumentor does, unless an earlier part has marked its own."""
+        self._is_watching = True
+        with Contained("watching for steps"):
+            self.runtime.watch_for_steps()
+        if self._earlier and self._earlier.marks_steps:
+            self._count_only_marked_steps()
 
-    def end_step(self, step: SessionStep, number: int, count: int = 1, end: float | None = None) -> None:
+    def begin_own_step(self) -> SessionStep:
+        """Begin a step that the job marks itself. Inside another step, it is no step of the run's."""
+        if not self._marks_steps:
+            self._count_only_marked_steps()
+        start = self._meter.boundaries.mark_step()
+        if is_in_step_span():
+            step = SessionStep(self._how, start)
+        else:
+            step = SessionStep(self._how, start, self._count, is_published=not self.tracker.in_session_step)
+        self.tracker.begin_session_step(start)
+        return step
+
+    def begin_loop_step(self, start: float | None = None) -> SessionStep:
+        """Follow a step of a framework's loop from now, or from a boundary that has been marked already."""
+        return SessionStep(self._how, start or self._meter.boundaries.mark_step())
+
+    def end_step(self, step: SessionStep, number: int, count: int = 1, end: float | None = None) -> EndedStep:
         """End a step now, or at a boundary that has been marked already."""
-        step.finish(end or self._meter.boundaries.mark_step(), number, count)
-        self.latest, self.steps_completed = step, self.steps_completed + count
+        ended = self._latest = step.finish(end or self._meter.boundaries.mark_step(), number, count)
+        self._marked += count
+        return ended
 
     def stop(self) -> SessionResult:
         """Settle everything and return the totals. The process's run ends too if nothing else is using it."""
-        if self._run is self.runtime.run:  # and not in a forked child, whose parent will stop it
-            if not shared_runtime.has_one_user(self.runtime):
-                self._meter.close_account(self._account)
-                self._conclude()
-                self._run.span_queue.flush(LONGEST_END_S, STALL_S)
-            shared_runtime.release(self.runtime)
+        is_first, self._is_stopped = not self._is_stopped, True
+        if is_first and self._run is self.runtime.run:  # and not in a forked child, whose parent will stop it
+            self._stop_watching()
+            if self._marks_steps:
+                self.tracker.unmute_optimizer()
+            try:
+                if not shared_runtime.has_one_user(self.runtime):
+                    self._meter.close_account(self._account)
+                    self._conclude()
+                    self._run.span_queue.flush(LONGEST_END_S, STALL_S)
+            finally:  # Ctrl-C may cut the waiting short
+                shared_runtime.release(self.runtime)
         return self._conclude()
 
+    def as_earlier(self) -> Earlier:
+        """Stop, and return what the session's next part is to begin with."""
+        result, count, last = self.stop(), self.steps_completed, self.last_step
+        part = NextPart(self._run_id, (self._attempt or 0) + 1, count)
+        return Earlier(result, self._steps, count, last, self._marks_steps, part)
+
     def add_span(self, span: MeasuredSpan) -> None:
-        if not self._overlaps(span):
-            return
-        span = self._as_ours(span)
-        self._steps.add(span)
-        if self._file:
-            children = [self._as_ours(child) for child in span.children if self._overlaps(child)]
-            self._file.add_span(dataclasses.replace(span, children=children))
+        # The steps that it marks come straight from their windows, since another session may be marking some too.
+        if not (self._marks_steps and span.steps and span.steps.source is not StepSource.SPAN):
+            self._count(span)
 
     def add_values(self, logged: LoggedValues) -> None:
         if self._file and logged.time_ns >= self._began_ns:
@@ -144,6 +216,35 @@ class SessionRun(Output):
 
     def finish(self, run: MeasuredRun | None) -> None:
         self._conclude()
+
+    def _count(self, span: MeasuredSpan) -> None:
+        if self.result or not self._overlaps(span):
+            return
+        span = self._as_ours(span)
+        self._steps.add(span)
+        if span.steps:
+            self._found.settle(span, span.steps)
+        if self._file:
+            children = [self._as_ours(child) for child in span.children if self._overlaps(child)]
+            self._file.add_span(dataclasses.replace(span, children=children))
+
+    def _count_only_marked_steps(self) -> None:
+        """What it has found so far was only a lead-in, such as a few updates to warm up."""
+        self._marks_steps, self._steps = True, self._earlier_steps()
+        self.tracker.mute_optimizer()
+        if not self._run.settings.phases:  # which need the hooks
+            self._stop_watching()
+        if not self.runtime.watchers:
+            self._run.optimizer_steps.withdraw()
+
+    def _stop_watching(self) -> None:
+        if self._is_watching:
+            self._is_watching = False
+            with Contained("watching for steps"):
+                self.runtime.stop_watching()
+
+    def _earlier_steps(self) -> StepTotals:
+        return copy.copy(self._earlier.steps) if self._earlier else StepTotals()
 
     def _overlaps(self, span: MeasuredSpan) -> bool:
         return span.end_ns > self._began_ns and span.measurement.start < self._account.end
@@ -171,21 +272,23 @@ class SessionRun(Output):
         output = self._own.output and on_this_host(self._own.output, shared_by_hosts=spans_hosts(os.environ, []))
         if not output or output == self._run.process.output:
             return None
-        file = RunFileOutput(output, self._run.process.run_id, self._meter, self._account, self._describe)
+        file = RunFileOutput(output, self._run_id, self._meter, self._account, self._describe)
         file.start()
         return file
 
     def _describe(self) -> ProcessDescription:
         process = self._run.describe()
         labels, interval_ms = {**process.labels, **self._own.labels}, int(self._interval_ms)
-        return process._replace(labels=labels, start_ns=self._began_ns, run_ids=None, interval_ms=interval_ms)
+        return process._replace(
+            labels=labels, interval_ms=interval_ms, attempt=self._attempt, start_ns=self._began_ns, run_ids=None
+        )
 
     def _warn_of_ignored(self, keywords: Mapping[str, Any]) -> None:
         asked, settings = read_settings(keywords, {}, quiet=True), self._run.settings
         shared = keywords.keys() - _OWN_SETTINGS
         if ignored := [n for n in sorted(shared) if not hasattr(asked, n) or getattr(asked, n) != getattr(settings, n)]:
             warn_once(
-                "late session",
+                f"late session {ignored}",
                 f"this process's run has already begun, so the session's {', '.join(ignored)} is ignored",
             )
 
@@ -194,10 +297,8 @@ class SessionRun(Output):
             return self.result
         totals, steps = self._account.totals, self._steps
         measurement = totals.measurement if totals else Measurement(self._account.began, self._meter.clock.now())
-        tokens, per_token_j = steps.tokens, steps.energy_per_token_j
-        if not steps.steps and (tokens := self.tracker.values.tokens - self._tokens_before or None):
-            per_token_j = measurement.energy_j and measurement.energy_j / tokens
-        self.result = SessionResult(
+        self.tracker.followers = tuple(each for each in self.tracker.followers if each is not self._found)
+        result = SessionResult(
             self.gpu_name,
             measurement.energy_j,
             measurement.duration_s,
@@ -207,18 +308,24 @@ class SessionRun(Output):
             measurement.source or "unknown",
             self.backend,
             gpu_stats(measurement),
-            total_steps=max(steps.steps, self.steps_completed),
-            energy_per_step_j=steps.energy_per_step_j,
-            total_tokens=tokens,
-            energy_per_token_j=per_token_j,
+            total_tokens=self.tracker.values.tokens - self._tokens_before or None,
             cost=self._tariff.cost(measurement.energy_j),
             co2_g=self._tariff.co2_g(measurement.energy_j),
             incomplete=measurement.incomplete,
-            run_id=self._run.process.run_id,
+            run_id=self._run_id,
             cpu_energy_j=measurement.cpu_energy_j,
             dram_energy_j=measurement.dram_energy_j,
             energy_error_j=measurement.error_j,
         )
+        if self._earlier:
+            result = add_up(self._earlier.result, result)
+        result.total_steps = max(steps.steps, self.steps_completed) if self._marks_steps else self.steps_completed
+        if steps.steps:
+            result.total_tokens = steps.tokens
+            result.energy_per_step_j, result.energy_per_token_j = steps.energy_per_step_j, steps.energy_per_token_j
+        elif result.total_energy_j and result.total_tokens:
+            result.energy_per_token_j = result.total_energy_j / result.total_tokens
+        self.result = result
         if self._file and not self._meter.is_abandoned:
             self._file.finish(MeasuredRun(totals, self._meter.wall.unix_ns(measurement.end)) if totals else None)
         self._run.pipeline.outputs.remove(self)

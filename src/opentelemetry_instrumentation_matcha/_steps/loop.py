@@ -87,6 +87,7 @@ class Loop:
                 return
             tracker.has_stepped, tracker.values.last_step_end = True, now
             tracker.look_at_thread(now)
+            tracker.tell_followers(window.reached, now, number, count)
             tracker.add_steps(window, now, number, count, get_current())
             self.add_values(values)
             if self._spans.take(1, seconds) or window.is_warmup:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 import sys
+import threading
 from collections import deque
 from collections.abc import Callable
 from types import FrameType, ModuleType
@@ -16,6 +17,7 @@ from typing import Any, NamedTuple
 from opentelemetry.context import Context, get_current
 
 from .._log import Contained, report_bug
+from .._meter.window import Measurement
 from .._patches import Patches
 from .._semconv import StepSource
 from .tracker import StepTracker, StepWindow
@@ -138,7 +140,8 @@ class OptimizerSteps:
         self._now, self._mark = meter.clock.now, meter.boundaries.mark
         self._log: deque[Update] = deque(maxlen=_MOST_UPDATES)
         self._logged = 0  # shows the reader how many it has missed
-        self._look_due = -math.inf
+        self._look_due = self._withdrawn_until = -math.inf
+        self._reading = threading.Lock()
         # The rest belongs to the settling task.
         self._read = self._last_step = 0
         self._rounds = Rounds()
@@ -146,7 +149,7 @@ class OptimizerSteps:
         self._first_built_at: float | None = None
         self._interrupted_at = meter.devices.began
         tracker.on_interruption = lambda: self._note((self._now(), _INTERRUPTION, None))
-        meter.on_pass.append(self._read_log)
+        meter.on_pass.append(self._read_log_alone)
 
     # On the training thread
 
@@ -171,19 +174,43 @@ class OptimizerSteps:
                 self.on_update(update)
             if now < tracker.step_spans_since:
                 tracker.values.last_step_end = now
+                for follower in tracker.followers:
+                    follower.optimizer_updated(update)
         if now >= self._look_due:
             self._look_due = now + _LOOK_INTERVAL_S
             tracker.has_stepped = True
             self._meter.devices.torch.look_at_optimizer(optimizer, now)
             self._meter.start()
 
+    def number_after(self, last: int) -> None:
+        """Go on from an earlier part's last step. Call it before the first update."""
+        self._last_step, self._rounds = last, Rounds(last)
+
+    def rounds_so_far(self) -> Rounds:
+        """Return a copy of the rounds as they will be once the log has been read."""
+        with self._reading:
+            rounds, unread = self._rounds.copy(), list(self._log)
+        for update in unread:
+            rounds.add(update)
+        return rounds
+
+    def withdraw(self) -> None:
+        """Take back the steps so far that the outputs have yet to be given."""
+        self._withdrawn_until = self._now()
+
     def _note(self, update: Update) -> None:
         self._log.append(update)
         self._logged += 1
         if self.on_update:
             self.on_update(update)
+        for follower in self._tracker.followers:
+            follower.optimizer_updated(update)
 
     # On the settling task
+
+    def _read_log_alone(self, now: float, flushing: bool) -> None:
+        with self._reading:
+            self._read_log(now, flushing)
 
     def _read_log(self, now: float, flushing: bool) -> None:
         """Steps whose end the GPU has yet to reach are left for a later pass."""
@@ -228,14 +255,23 @@ class OptimizerSteps:
 
     def _open_first_window(self) -> StepWindow:
         start = self._first_built_at or self._interrupted_at
-        self._window = self._tracker.open_steps(StepSource.OPTIMIZER, start, self._last_step, is_warmup=True)
+        self._window = self._open(start, is_warmup=True)
         return self._window
 
     def _close_window(self) -> None:
         if (window := self._window) and window.step_count:
             self._tracker.close_steps(window)
             self._last_step = window.last
-            self._window = self._tracker.open_steps(StepSource.OPTIMIZER, window.reached, window.last)
+            self._window = self._open(window.reached)
+
+    def _open(self, start: float, *, is_warmup: bool = False) -> StepWindow:
+        window = self._tracker.open_steps(StepSource.OPTIMIZER, start, self._last_step, is_warmup=is_warmup)
+        window.on_settled = self._publish
+        return window
+
+    def _publish(self, window: StepWindow, measurement: Measurement) -> None:
+        if window.end > self._withdrawn_until:
+            self._tracker.publish_steps(window, measurement)
 
 
 class RoundEnd(NamedTuple):
@@ -247,13 +283,19 @@ class RoundEnd(NamedTuple):
 
 
 class Rounds:
-    """Groups updates into rounds, and numbers them."""
+    """Groups updates into rounds, and numbers them after `last`."""
 
-    def __init__(self) -> None:
+    def __init__(self, last: int = 0) -> None:
         self.open: RoundEnd | None = None  # the current round so far, unless it has been closed
         self.is_fresh = True  # no update has come since the start, or since an interruption
-        self._number = 0
+        self._number = last
         self._optimizers: set[int] = set()  # those whose next update begins a round
+
+    def copy(self) -> Rounds:
+        """Return rounds that go on from here by themselves."""
+        twin = Rounds(self._number)
+        twin.open, twin.is_fresh, twin._optimizers = self.open, self.is_fresh, self._optimizers.copy()
+        return twin
 
     def add(self, update: Update) -> RoundEnd | None:
         """Take the next entry of the log, and return the round that it shows to be over, if any."""

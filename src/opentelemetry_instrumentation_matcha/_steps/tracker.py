@@ -28,6 +28,7 @@ from .rate import TokenBucket
 from .values import TOKENS, ValueLog, plain_values
 
 if TYPE_CHECKING:
+    from .found import FoundSteps
     from .loop import Loop
 
 # Putting a step in the histograms takes the GIL from the job for some 20 µs, so a sustained flood is thinned.
@@ -85,9 +86,12 @@ class StepTracker:
         self.on_interruption: Callable[[], object] = bool  # of the optimizer's steps, by another source
         self.on_step_end: Callable[[float, int, int], None] | None = None
         """Called on the training thread with the time, number and count of any steps but the optimizer's."""
+        self.followers: tuple[FoundSteps, ...] = ()
+        """One for each session. They are told of every step, on the training thread."""
         self._pipeline = pipeline
         self._has_phases = has_phases
         self._span_numbers = itertools.count(1)
+        self._span_number = self._session_steps = 0  # of the latest step span, and how many are open
         self._timings = TokenBucket(_TIMED_PER_SECOND, _TIMED_BURST)
         # The rest belongs to the settling task.
         self.optimizer_updated_at = -math.inf  # in a step that is not yet known to be over
@@ -128,20 +132,45 @@ class StepTracker:
         else:
             window.end = window.start
 
-    def begin_own_step(self, time: float) -> None:
-        """Note that the job has begun a step that it marks itself."""
-        self.has_stepped, self.own_step_began = True, time
-        self.values.open_steps += 1
+    def tell_followers(self, start: float, end: float, number: int, count: int) -> None:
+        """Tell the sessions of `count` steps that have just ended, of which the last has a number."""
+        for follower in self.followers:
+            follower.step_ended(start, end, number, count)
+
+    def number_spans_after(self, last: int) -> None:
+        """Go on from an earlier part's last step."""
+        self._span_numbers = itertools.count(last + 1)
 
     def begin_step_span(self, time: float) -> int:
         """Note that the job has begun a step span, and return the step's number."""
-        self.begin_own_step(time)
-        if (number := next(self._span_numbers)) == 1:
+        self._begin_own_step(time)
+        if self.step_spans_since == math.inf:
             self.step_spans_since = time
+        number = self._span_number = next(self._span_numbers)
         return number
 
     def end_own_step(self, time: float) -> None:
-        """Note that a step which the job marks itself is over."""
+        """Note that a step span is over."""
+        self._end_own_step(time)
+        self.tell_followers(self.own_step_began, time, self._span_number, 1)
+
+    def begin_session_step(self, time: float) -> None:
+        """Note that a session has begun a step."""
+        self._begin_own_step(time)
+        self._session_steps += 1
+        self.in_session_step = True
+
+    def end_session_step(self, time: float) -> None:
+        """Note that a session's step is over, or has been dropped."""
+        self._session_steps -= 1
+        self.in_session_step = self._session_steps > 0
+        self._end_own_step(time)
+
+    def _begin_own_step(self, time: float) -> None:
+        self.has_stepped, self.own_step_began = True, time
+        self.values.open_steps += 1
+
+    def _end_own_step(self, time: float) -> None:
         self.values.open_steps, self.values.last_step_end = max(0, self.values.open_steps - 1), time
         self.look_at_thread(time)
 
@@ -229,15 +258,18 @@ class StepTracker:
         unix_ns = self.meter.wall.unix_ns
         return MeasuredSpan(name, role, measurement, unix_ns(measurement.start), unix_ns(measurement.end), context)
 
-    def publish_steps(self, window: StepWindow, measurement: Measurement) -> Steps:
-        """Give the outputs a window's steps, and return them with their values."""
+    def span_of_steps(self, window: StepWindow, measurement: Measurement) -> MeasuredSpan:
+        """Describe a window's steps as a span."""
         span = self.new_span(STEP_SPAN, "step", measurement, window.context)
         steps = span.steps = window.steps()
         host_s = window.end - window.start  # by which the durations were taken
         stretch = measurement.duration_s / host_s if host_s > 0 else 1.0
         steps.durations_s = [seconds * stretch for seconds in window.durations_s]
-        self.publish(span, window)
-        return steps
+        return span
+
+    def publish_steps(self, window: StepWindow, measurement: Measurement) -> None:
+        """Give the outputs a window's steps."""
+        self.publish(self.span_of_steps(window, measurement), window)
 
     def publish(self, span: MeasuredSpan, window: Window) -> None:
         """Give the outputs a settled window's span. A step first gets its values and its phases."""

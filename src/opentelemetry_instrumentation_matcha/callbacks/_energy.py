@@ -57,7 +57,7 @@ class EnergyCallback(LoopCallback):
     @property
     def last_step(self) -> StepResult | None:
         """The latest step: settled if it is by now, and otherwise the estimate."""
-        return self._run.latest.result() if self._run and self._run.latest else None
+        return self._run.last_step if self._run else None
 
     @property
     def result(self) -> SessionResult | None:
@@ -121,7 +121,7 @@ class EnergyCallback(LoopCallback):
 
     def _begin_step(self, start: float | None = None) -> None:
         run = self._run if self._is_measuring else None
-        self._step = run.begin_step(start, is_published=False) if run else None
+        self._step = run.begin_loop_step(start) if run else None
 
     def _log_values(self) -> dict[str, float]:
         step = self.last_step if self._is_measuring else None

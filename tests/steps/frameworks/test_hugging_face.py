@@ -124,6 +124,15 @@ def test_only_training_tokens_count_and_only_once(bench, trainer, counted_by_tra
     assert [span.attributes["matcha.tokens"] for span in bench.spans("train.step")] == [40] * 12
 
 
+@pytest.mark.parametrize("with_callback", [False, True])
+def test_a_session_alone_finds_its_steps_once(bench, trainer, with_callback):
+    with bench.alone(), matcha.session() as session:
+        trainer(*[matcha.callbacks.StepEnergyCallback(session=session)] * with_callback, max_steps=3).train()
+        assert (session.steps_completed, session.last_step.step, session.last_step.energy_j) == (3, 3, near(250))
+    assert (session.result.total_steps, session.result.energy_per_step_j) == (3, near(250))
+    assert bench.steps() == [(n, "huggingface") for n in range(1, 4)]
+
+
 def test_what_is_recorded_after_training_joins_none_of_its_steps(bench, trainer):
     with bench.running():
         trainer(max_steps=2, include_num_input_tokens_seen="all").train()
