@@ -35,6 +35,7 @@ benchmark: $(READY) .venv-peers/.ready
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/log_parser.py
 	$(BIN)/python benchmarks/reader.py
+	$(BIN)/python benchmarks/upload.py
 	$(BIN)/python benchmarks/monitor.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/noise.py

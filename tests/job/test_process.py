@@ -61,7 +61,7 @@ def test_ranks(environ, place):
             ({}, torchrun("--nnodes=1:4 --rdzv-id=7 --rdzv-endpoint=localhost:5")),
             (
                 {"PET_NNODES": "1:4", "PET_RDZV_ID": "7", "PET_RDZV_ENDPOINT": "n0:5"},
-                ["python", "-m", "torch.distributed.run"],
+                ["python", "-m", "torch.distributed.run", "train.py", "--nnodes=9"],
             ),
         ),
         ((SRUN, torchrun("--nnodes=2")), (SRUN | {"SLURM_STEP_ID": "3"}, torchrun("--nnodes=2"))),

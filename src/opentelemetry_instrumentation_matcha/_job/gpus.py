@@ -21,6 +21,7 @@ from .._log import warn_once
 from . import launchers
 from .framework import TorchView, initialized_cuda
 from .process import REPLAYED_VARIABLE, JobProcess, Role
+from .run_ids import digest
 
 _CLAIM_DELAY_S = 3.0  # how long a GPU is left for the process that ought to report it
 _START_UP_S = 10.0  # how long a script is given to set the variables that hide GPUs
@@ -241,7 +242,7 @@ class Claims:
             return None
         try:
             lock = self._held[uuid] = socket.socket(socket.AF_UNIX, socket.SOCK_STREAM)
-            lock.bind(f"\0matcha/{launchers.digest(self._run)}/{launchers.digest(uuid)}")
+            lock.bind(f"\0matcha/{digest(self._run)}/{digest(uuid)}")
         except OSError as error:
             self.release(uuid)
             return False if error.errno == errno.EADDRINUSE else None

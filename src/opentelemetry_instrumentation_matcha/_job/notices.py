@@ -11,8 +11,8 @@ import socket
 import sys
 from typing import Literal
 
-from .launchers import digest
 from .process import JobProcess
+from .run_ids import digest
 
 Topic = Literal["steps", "collectors"]
 
@@ -83,4 +83,4 @@ class Notices:
 
 
 def _address(process: JobProcess, topic: Topic) -> str:
-    return f"\0matcha/{digest(process.run_id)}/{topic}/{process.owner_pid}"
+    return f"\0matcha/{digest(process.local_id)}/{topic}/{process.owner_pid}"

@@ -11,12 +11,11 @@ import enum
 import json
 import os
 import socket
-import sys
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from . import launchers
+from . import launchers, proc, ray_train, run_ids
+from .commands import script_within
 
 OWNER_VARIABLE = "_MATCHA_OWNER"
 """Describes the run and its owner to the owner's descendants, as JSON."""
@@ -47,8 +46,11 @@ class JobProcess:
     root_pid: int  # the job's processes on this host descend from it
     is_launcher: bool = False  # of ranks, so it has no rank itself
     is_wrapper: bool = False  # `matcha run` or `wrap`
+    is_deepspeed_runner: bool = False  # which starts processes on other hosts
+    awaits_id: bool = False  # `run_id` is provisional, until the launchers of all nodes have agreed on one
     owner_pid: int = field(default_factory=os.getpid)
     # What descendants inherit:
+    provisional_id: str | None = None  # that the run had before then
     traceparent: str | None = None  # of the owner's run span
     labels: Mapping[str, str] = field(default_factory=dict)
     output: str | None = None  # where the run file goes on this host
@@ -58,26 +60,25 @@ class JobProcess:
         """Describe the calling process. `run_id` is the configured one, if any."""
         descendant = cls._under_owner(environ)
         if descendant and run_id in (None, descendant.run_id):
-            return descendant
-        if launchers.is_server(argv):
+            return dataclasses.replace(descendant, is_deepspeed_runner=launchers.is_deepspeed_runner(argv))
+        if launchers.is_server(argv) and not ray_train.current_worker():
             return cls(run_id or random_id(), Role.SERVER, os.getpid())
-        return cls._first_on_host(run_id or launchers.derive_run_id(environ, argv), environ, argv)
+        return cls._first_on_host(run_id or run_ids.derive_run_id(environ, argv), environ, argv)
 
     @classmethod
     def for_wrapper(cls, run_id: str | None, environ: Mapping[str, str], command: Sequence[str]) -> JobProcess:
         """Describe a wrapper, which stands in for its command. Inside another run, it begins one of its own."""
-        argv = launchers.launcher_within(command)
-        run_id = run_id or (random_id() if cls._under_owner(environ) else launchers.derive_run_id(environ, argv))
+        argv = launchers.launcher_within(command) or script_within(command)
+        run_id = run_id or (random_id() if cls._under_owner(environ) else run_ids.derive_run_id(environ, argv))
         return dataclasses.replace(cls._first_on_host(run_id, environ, argv), is_wrapper=True)
 
     @classmethod
     def _first_on_host(cls, run_id: str | None, environ: Mapping[str, str], argv: Sequence[str]) -> JobProcess:
         is_launcher = launchers.is_launcher(argv)
         if is_launcher or not launchers.placement(environ):
-            return cls(run_id or random_id(), Role.OWNER, os.getpid(), is_launcher)
-        parent = os.getppid()
-        run_id = run_id or launchers.digest(f"{socket.gethostname()} {parent} {_start_time(parent)}")
-        return cls(run_id, Role.SIBLING, parent)
+            is_runner = launchers.is_deepspeed_runner(argv)
+            return cls(run_id or random_id(), Role.OWNER, os.getpid(), is_launcher, is_deepspeed_runner=is_runner)
+        return cls(run_id or run_ids.id_of_parent(), Role.SIBLING, os.getppid())
 
     @classmethod
     def _under_owner(cls, environ: Mapping[str, str]) -> JobProcess | None:
@@ -94,6 +95,7 @@ class JobProcess:
                     Role.DESCENDANT,
                     int(run["root_pid"]),
                     owner_pid=pid,
+                    provisional_id=run.get("provisional_id"),
                     traceparent=run["traceparent"],
                     labels=dict(run["labels"]),
                     output=run["output"],
@@ -101,6 +103,11 @@ class JobProcess:
         except (LookupError, ValueError, TypeError):
             pass
         return None
+
+    @property
+    def local_id(self) -> str:
+        """Names the run's claims and notices on this host. It stays the same if the run takes another id."""
+        return self.provisional_id or self.run_id
 
     @property
     def starts_at_once(self) -> bool:
@@ -112,20 +119,25 @@ class JobProcess:
         """Whether its children do the computing, so that it has a run although it takes no step."""
         return self.is_launcher or self.is_wrapper
 
+    def with_id(self, run_id: str) -> JobProcess:
+        """Describe this launcher once it has the id that it awaited."""
+        return dataclasses.replace(self, run_id=run_id, provisional_id=self.run_id, awaits_id=False)
+
     def forked(self, traceparent: str | None) -> JobProcess:
         """Describe the child of a fork. Call it in that child."""
         if self.role is Role.SERVER:
             return dataclasses.replace(self, run_id=random_id(), root_pid=os.getpid(), owner_pid=os.getpid())
-        return dataclasses.replace(
-            self, role=Role.DESCENDANT, is_launcher=False, is_wrapper=False, traceparent=traceparent or self.traceparent
-        )
+        child = dataclasses.replace(self, role=Role.DESCENDANT, traceparent=traceparent or self.traceparent)
+        return dataclasses.replace(child, is_launcher=False, is_wrapper=False, awaits_id=False)
 
     def add_to_environment(self, environ: MutableMapping[str, str], traceparent: str | None) -> None:
         """Let the processes that this one starts join its run."""
+        run_ids.pass_to_other_hosts(self.run_id if self.is_deepspeed_runner else None, environ)
         if self.starts_at_once:
             run = {
                 "owner": _fingerprint(os.getpid(), environ),
                 "run_id": self.run_id,
+                "provisional_id": self.provisional_id,
                 "root_pid": self.root_pid,
                 "traceparent": traceparent,
                 "labels": dict(self.labels),
@@ -140,9 +152,7 @@ class JobProcess:
 
     def is_in_job(self, pid: int) -> bool:
         """Whether a process on this host is one of the job's. Without /proc, only the root is known to be."""
-        while pid != self.root_pid and pid > 1 and (stat := _stat(pid)):
-            pid = int(stat[_PARENT])
-        return pid == self.root_pid
+        return self.root_pid in proc.lineage(pid)
 
 
 def random_id() -> str:
@@ -152,28 +162,4 @@ def random_id() -> str:
 
 def _fingerprint(pid: int, environ: Mapping[str, str]) -> list[object]:
     """Return what tells a process from those with the same id on another host, in another job or at a later time."""
-    return [pid, _start_time(pid), socket.gethostname(), launchers.scheduler_job(environ)]
-
-
-def _start_time(pid: int) -> str | None:
-    """Return when a process started. It is empty where there is no /proc, and None if the process has ended."""
-    if Path("/proc/self/stat").exists():
-        stat = _stat(pid)
-        return stat[_START_TIME] if stat and stat[_STATE] != "Z" else None
-    if sys.platform != "win32":  # there, any signal kills
-        try:
-            os.kill(pid, 0)
-        except OSError:
-            return None
-    return ""
-
-
-_STATE, _PARENT, _START_TIME = 0, 1, 19  # positions in what `_stat` gives; see proc(5)
-
-
-def _stat(pid: int) -> list[str] | None:
-    """Read the fields of /proc/PID/stat that follow the command's name, which may hold anything."""
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-    except OSError:
-        return None
+    return [pid, proc.start_time(pid), socket.gethostname(), launchers.scheduler_job(environ)]
