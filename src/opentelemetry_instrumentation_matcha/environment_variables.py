@@ -54,3 +54,6 @@ OTEL_PYTHON_MATCHA_PUE = "OTEL_PYTHON_MATCHA_PUE"
 
 OTEL_PYTHON_MATCHA_KERNELS = "OTEL_PYTHON_MATCHA_KERNELS"
 """The steps whose kernels to profile: ``true`` for a few early ones, ``100-102``, or ``jump``. Default: none."""
+
+OTEL_PYTHON_MATCHA_FLUSH_ON_SIGTERM = "OTEL_PYTHON_MATCHA_FLUSH_ON_SIGTERM"
+"""Whether a process with no handler for SIGTERM saves and exports its run before it dies. Default: ``true``."""

@@ -188,7 +188,9 @@ def test_sigterm_ends_torchrun_as_it_would_without_us(jobs):
         statuses.append(job.returncode)
     assert statuses[0] == statuses[1] != 0
     steps_j = sum(span.attributes[ENERGY] for span in jobs.got.spans("step"))
-    assert 0 < steps_j < sum(point.value for point in jobs.got.last_points("hw.energy"))
+    (run,) = jobs.got.spans("train.run")
+    assert 0 < steps_j < run.attributes[ENERGY]
+    assert run.attributes[ENERGY] == pytest.approx(sum(point.value for point in jobs.got.last_points("hw.energy")))
 
 
 @pytest.mark.torch

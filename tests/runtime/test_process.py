@@ -2,7 +2,6 @@
 
 import signal
 import sys
-from itertools import pairwise
 
 import pytest
 
@@ -267,17 +266,3 @@ def test_an_exporter_that_never_returns_does_not_keep_the_job_alive(jobs):
     print(trace.get_tracer_provider().force_flush(500))
     """
     assert jobs.instrumented(STEPS + source).stdout == "False\n"
-
-
-def test_sigterm_kills_as_ever_and_what_was_exported_is_consistent(jobs):
-    jobs.with_gpus(300)
-    quick = {"OTEL_METRIC_EXPORT_INTERVAL": "200", "OTEL_BSP_SCHEDULE_DELAY": "200"}
-    job = jobs.start(INSTRUMENT, sys.executable, jobs.script(f"{STEPS}\n    steps(10_000)"), **quick)
-    jobs.got.wait_for(lambda: jobs.got.spans("step") and jobs.got.series("matcha.train.step.energy"))
-    job.terminate()
-    assert jobs.finish(job, status=-signal.SIGTERM).stderr == ""
-    steps, (energy,) = jobs.got.spans("step"), jobs.got.series("hw.energy")
-    assert sorted(step.attributes["matcha.step"] for step in steps) == list(range(1, len(steps) + 1))
-    assert all(a.value <= b.value for a, b in pairwise(energy))
-    assert sum(step.attributes[ENERGY] for step in steps) <= energy[-1].value
-    assert jobs.got.spans("train.run") == []

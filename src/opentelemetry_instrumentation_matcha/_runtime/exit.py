@@ -26,7 +26,9 @@ from .. import _sdk_internals
 from .._job.notices import Notices, send_notice
 from .._job.process import JobProcess
 from .._log import Contained, warn_once
+from . import interrupts
 from .exporter_watch import ExporterWatch
+from .sigterm import sigterm
 
 _BUDGET_S = 2.2  # for our own settling and all fruitless waiting together; the graces bring it to under 3 s
 _MOST_FOR_SETTLING_S = 1.7  # so that a hung driver leaves a working collector some time
@@ -94,6 +96,7 @@ class LastExports:
 
     def begin(self) -> None:
         """Note that the exit begins, and with it the budget."""
+        sigterm.begin_exit()
         if self._began < math.inf:
             return
         self._began = now = time.monotonic()
@@ -114,12 +117,12 @@ class LastExports:
 
     def limit_shutdowns(self) -> None:
         """Bound the waiting of the providers' own exit handlers, which still run in their turn after this one."""
-        self.begin()
-        if self._has_ended or not self._watches:
-            return
-        with _exiting:
+        with interrupts.ignored(), _exiting:
+            self.begin()
+            if self._has_ended:
+                return
             self._spent_s = min(time.monotonic() - self._began, _MOST_FOR_SETTLING_S)
-            self._last_call = _LastCall(self._report)
+            self._last_call = _LastCall(self._end)
             for watch in self._watches:
                 if thread := watch.parts.thread():
                     vars(thread)["join"] = functools.partial(self._join, watch, thread)
@@ -129,7 +132,7 @@ class LastExports:
         self.begin()
         self._is_told_to_stop = is_told_to_stop
         self._has_ended, began, calls = True, time.monotonic(), []
-        with _exiting:
+        with interrupts.ignored(), _exiting:
             self._spent_s = min(began - self._began, _MOST_FOR_SETTLING_S)
             for provider, signal in list(self._providers.items()):
                 for processor in _sdk_internals.processors_of(provider, signal) or [provider]:
@@ -149,7 +152,7 @@ class LastExports:
                     warn_once(
                         "last export", f"{type(processor).__name__} did not finish in time, and may have lost data"
                     )
-            self._report()
+            self._end()
         return not any(thread.is_alive() for *_, thread in calls)
 
     def _watch_of(self, processor: object) -> ExporterWatch | None:
@@ -161,7 +164,8 @@ class LastExports:
             if handler.f_globals.get("__name__", "").startswith("opentelemetry.sdk."):
                 for other in self._watches:  # so that a dead collector uses up no time of theirs
                     other.parts.hurry()
-                self._wait(watch, thread, math.inf if timeout is None else timeout)
+                with interrupts.ignored():
+                    self._wait(watch, thread, math.inf if timeout is None else timeout)
                 return
         watch.is_quiet = False  # a handler of the job's own has asked for this shutdown
         threading.Thread.join(thread, timeout)
@@ -199,6 +203,12 @@ class LastExports:
         allowed_s = max(_BUDGET_S if is_working else _GRACE_S, _SLOWNESS * latency_s)
         left_s = 0 if watch.route in self._known_dead else _BUDGET_S - self._spent_s
         return max(since + allowed_s, max(since, waiting_since) + left_s)
+
+    def _end(self) -> None:
+        try:
+            self._report()
+        finally:
+            sigterm.end_exit()
 
     def _report(self) -> None:
         missing, self._missing = self._missing, []

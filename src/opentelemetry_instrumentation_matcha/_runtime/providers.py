@@ -12,8 +12,11 @@ from opentelemetry.sdk.trace import SpanProcessor
 
 from .. import _sdk_internals
 from .._log import Contained, warn_once
+from .._meter.clock import Clock
 from .._patches import Patches
+from . import interrupts
 from .exit import last_exports
+from .sigterm import Save, sigterm
 
 _attaching = Contained("attaching to a provider")
 _draining = Contained("flushing")
@@ -45,6 +48,7 @@ class Providers:
         self._job_spans = job_spans
         self._patches = Patches()
         self._attached = True
+        self._save: Save | None = None
 
     def attach(
         self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None
@@ -57,8 +61,16 @@ class Providers:
             with _attaching:
                 self._find("logger", None, logs, self._use_logger_provider)
 
+    def watch_sigterm(self, clock: Clock, save: Save) -> None:
+        """Have SIGTERM call `save` until `detach`, since the providers may hold spans after their run has ended."""
+        self._save = save
+        with Contained("watching for SIGTERM"):
+            sigterm.start(clock, save)
+
     def detach(self) -> None:
         """Leave the providers as they were."""
+        if self._save:
+            sigterm.stop(self._save)
         self._attached = False
         atexit.unregister(self._finish_at_exit)
         self._patches.undo()
@@ -151,5 +163,6 @@ class Providers:
             atexit.register(handler)
 
     def _finish_at_exit(self) -> None:
-        last_exports.begin()
-        self._user.finish()
+        with interrupts.ignored(), _draining:
+            last_exports.begin()
+            self._user.finish()

@@ -13,7 +13,7 @@ from .._job.notices import send_notice
 from .._job.process import JobProcess, Role
 from .._log import Contained
 from .._meter.accounts import RunTotals
-from .._meter.clock import Clock
+from .._meter.clock import Clock, SystemClock
 from .._meter.devices import JobDevices
 from .._meter.gpu_clock import Boundaries, GpuClockBoundaries, SyncedBoundaries
 from .._meter.meter import Meter
@@ -25,9 +25,11 @@ from .._outputs.summary import SummaryOutput
 from .._records.destination import Destination
 from .._steps.optimizer import OptimizerSteps
 from .._steps.tracker import StepTracker
+from . import interrupts
 from .exit import last_exports
 from .providers import Providers
 from .settings import Settings
+from .sigterm import sigterm
 
 if TYPE_CHECKING:
     from .kernel_capture import KernelCapture
@@ -59,6 +61,7 @@ class Run:
         self._command = command
         self._providers = providers
         self._finishing = threading.Lock()
+        self._finished = threading.Event()
 
         devices = JobDevices(
             process,
@@ -88,6 +91,8 @@ class Run:
         # In this order, since the spans get the ids that the others record. Metrics and sessions join later.
         outputs = [self.spans, self._kernels, self.file, SummaryOutput() if settings.summary else None]
         self.pipeline.outputs += [output for output in outputs if output]
+        if settings.flush_on_sigterm and isinstance(clock, SystemClock) and not process.is_wrapper:
+            meter.on_start.append(lambda: providers.watch_sigterm(clock, self._save_before_death))
 
     def makes_step_spans(self) -> bool:
         """Say whether this rank's automatic steps get spans. Its rank may become known late."""
@@ -118,6 +123,18 @@ class Run:
         """End the run: deliver what is held, and report the totals. Only the first call does anything."""
         if not self._finishing.acquire(blocking=False):
             return None
+        with interrupts.held():
+            try:
+                return self._finish(exit_code, "SIGTERM" if sigterm.has_arrived() else ended_by)
+            finally:
+                self._finished.set()
+
+    def abandon(self) -> None:
+        """Stop in a forked child, and leave all that was under way to the parent."""
+        self.meter.abandon()
+        self.span_queue.abandon()
+
+    def _finish(self, exit_code: int | None, ended_by: str | None) -> RunTotals | None:
         totals = ended = None
         with Contained("ending the run"):
             self.process.remove_from_environment(os.environ)
@@ -134,10 +151,11 @@ class Run:
             last_exports.run_file = self.file.saved_to
         return totals
 
-    def abandon(self) -> None:
-        """Stop in a forked child, and leave all that was under way to the parent."""
-        self.meter.abandon()
-        self.span_queue.abandon()
+    def _save_before_death(self, is_time_up: Callable[[], bool]) -> None:
+        last_exports.begin()
+        self.finish()
+        self._finished.wait()  # the job may have been ending the run itself
+        last_exports.send("force_flush", is_time_up)
 
     def _open_file(self, output: str | Destination | None) -> RunFileOutput | None:
         if not output:

@@ -54,6 +54,7 @@ class Settings:
     co2_g_per_kwh: float | None = None
     pue: float | None = None
     kernels: KernelSteps | None = None
+    flush_on_sigterm: bool = True
     read_interval_s: float = math.inf  # set by the commands alone
 
     @property
@@ -252,4 +253,5 @@ _PARSERS: dict[str, tuple[Callable[[object], object], str]] = {
     "co2_g_per_kwh": (_number(0, 1e4), "no carbon"),
     "pue": (_number(1, 10), "no overhead"),
     "kernels": (_kernels, "false"),
+    "flush_on_sigterm": (_flag, "true"),
 }
