@@ -69,8 +69,7 @@ def test_the_reference_has_every_name():
     [
         ("run", "command"),
         ("wrap", "command"),
-        ("upload", "clusters"),
-        *((command, command) for command in ("diff", "report", "doctor", "monitor")),
+        *((command, command) for command in ("diff", "report", "doctor", "monitor", "upload")),
         *((f"kernels {command}", "kernels") for command in ("summary", "inspect", "counters")),
     ],
 )

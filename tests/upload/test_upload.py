@@ -576,4 +576,4 @@ def test_a_pipe_is_read_once_and_a_terminal_gets_one_redrawn_line(got, path):
 
 
 def test_a_log_gets_plain_lines_of_progress(upload, path):
-    assert upload(write(path, a_run(1))).err.startswith("matcha: uploading, 20%: sent 0 spans and 0 metric points\n")
+    assert upload(write(path, a_run(1))).err.startswith("matcha: uploading, 25%: sent 0 spans and 0 metric points\n")

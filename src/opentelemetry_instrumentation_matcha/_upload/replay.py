@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import itertools
 import os
 import sys
@@ -11,7 +10,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
-from .._files import FileError, open_text
+from .._files import FileError, numbered_lines, open_text
 from .._messages import CommandError, counted, say
 from .._records.model import Record, RecordError
 from .._records.reader import RunFileError, error_at, find_files, natural_order, read_run_file
@@ -84,10 +83,10 @@ def _count_lines_of_files(paths: Iterable[Path]) -> dict[Path, int]:
 def _count_lines(file: Path) -> int:
     if not file.is_file():  # a pipe can be read only once
         return 0
-    lines = 1  # the last needs no newline
+    lines = 0
     with contextlib.suppress(FileError), open_text(file) as text:  # an error is reported when the file's turn comes
-        while chunk := text.read(io.DEFAULT_BUFFER_SIZE):
-            lines += chunk.count("\n")
+        for number, _ in numbered_lines(file, text):
+            lines = number
     return lines
 
 
@@ -162,7 +161,7 @@ class _Replay:
             return False
         for (file, first), channel in itertools.product(firsts.items(), self._channels):
             with contextlib.closing(channel.open_cursor(file, first)) as cursor:
-                if cursor.length < self._line_counts[file] - 1:  # no need to read a file that has grown
+                if cursor.length < self._line_counts[file] - 1:  # it has grown by more than a line that is cut off
                     return False
         events = EventReader()
         if not all(self._is_done(file, first, events) for file, first in firsts.items()):
