@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import struct
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
@@ -19,9 +19,9 @@ from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
 Request = ExportTraceServiceRequest | ExportMetricsServiceRequest
 
-_MOST_CACHED = 4096  # attributes: all that the steps of a large job have in common
+_MOST_CACHED = 256  # attributes: twice what a step can have, so that those which steps share stay in
 _VALUE_FIELDS = {bool: "bool_value", int: "int_value", float: "double_value", str: "string_value"}
-_DOUBLE = struct.Struct("<d")
+_pack_double = struct.Struct("<d").pack
 
 
 class Item(NamedTuple):
@@ -36,14 +36,15 @@ class Item(NamedTuple):
 def encode_attributes(owner: Any, attributes: Mapping[str, Any]) -> bytes:
     """Encodes a message of the type `owner` that has nothing but attributes. It leaves out those that are None."""
     pieces: list[bytes] = []
+    before_double = _before_double(owner)
     for name, value in attributes.items():
         if value is None:
             continue
-        if type(value) is float:
-            pieces += _around_doubles(owner, name, None)[0], _DOUBLE.pack(value)
-        elif type(value) is tuple and type(value[0]) is float:
+        if (kind := type(value)) is float:
+            pieces += before_double(name), _pack_double(value)
+        elif kind is tuple and type(value[0]) is float:
             first, between = _around_doubles(owner, name, len(value))
-            pieces += first, between.join(map(_DOUBLE.pack, value))
+            pieces += first, between.join(map(_pack_double, value))
         else:
             pieces.append(_attribute(owner, name, value))
     return b"".join(pieces)
@@ -107,12 +108,18 @@ def _attribute(owner: Any, name: str, value: Any) -> bytes:
     return message.SerializeToString()  # type: ignore[no-any-return]
 
 
+@functools.cache
+def _before_double(owner: Any) -> Callable[[str], bytes]:
+    """Gives a cache by name alone, which is the quickest kind."""
+    return functools.lru_cache(_MOST_CACHED)(lambda name: _around_doubles(owner, name, None)[0])
+
+
 @functools.lru_cache(_MOST_CACHED)
 def _around_doubles(owner: Any, name: str, count: int | None) -> list[bytes]:
     """Gives the bytes before an attribute's first double and after it, for an array of `count` or a single one.
 
     A double always takes eight bytes, so these are the same whatever the values are.
     """
-    placeholder = b"\xfe" * _DOUBLE.size  # which no name can hold, as it is not UTF-8
-    (value,) = _DOUBLE.unpack(placeholder)
+    placeholder = b"\xfe" * 8  # which no name can hold, as it is not UTF-8
+    (value,) = struct.unpack("<d", placeholder)
     return _attribute(owner, name, (value,) * count if count else value).split(placeholder)[:2]

@@ -49,7 +49,7 @@ _WITH_ENERGY = PeriodRecord | EnergyRecord | SessionEndRecord
 _WITH_DURATION = PeriodRecord | SessionEndRecord
 _OUTLINE = StartRecord | GpusRecord | SessionEndRecord
 _ID_DIGITS = {"trace_id": 32, "span_id": 16, "parent_span_id": 16}
-_HEX = re.compile("[0-9a-fA-F]+")
+_IDS = [(name, re.compile(f"[0-9a-fA-F]{{{digits}}}").fullmatch, digits) for name, digits in _ID_DIGITS.items()]
 
 
 class SpanIds(NamedTuple):
@@ -130,7 +130,7 @@ class Process:
 
     def gpu_energies(self, gpus: Sequence[GpuEnergy]) -> list[tuple[Attributes, float]]:
         """Gives the attributes and the joules of each GPU whose energy was measured."""
-        return [(self.gpus[gpu.idx], joules) for gpu in gpus if (joules := measured(gpu.energy_j))]
+        return [(self.gpus[gpu.idx], gpu.energy_j) for gpu in gpus if gpu.energy_j]
 
     def read(self, record: Record) -> Event:
         """Makes the event of the process's next record, or raises `RecordError`."""
@@ -143,7 +143,7 @@ class Process:
             self.rank = self.rank if record.rank is None else record.rank  # it may learn its rank late
         kind = type(record)
         first_ns, last_ns = self._extent.get(kind, (end_ns, end_ns))
-        self._extent[kind] = min(first_ns, end_ns), max(last_ns, end_ns)
+        self._extent[kind] = (first_ns, end_ns) if end_ns >= last_ns else (min(first_ns, end_ns), last_ns)
         is_repeat = False
         for copy in self._earlier_copies:
             is_repeat |= kind in copy and copy[kind][0] <= end_ns <= copy[kind][1]
@@ -226,10 +226,12 @@ def _with_valid_unicode(record: Record) -> Record:
 
 def _check(record: Record) -> None:
     """Insists on the fields that other commands can do without."""
-    _require([record], "run_id")
+    if record.run_id is None:
+        raise _missing("run_id")
     _check_ids(record)
     if isinstance(record, StepRecord):
-        _require([record], "step")
+        if record.step is None:
+            raise _missing("step")
     elif isinstance(record, StartRecord | GpusRecord):
         _require(record.gpus, "uuid")
     elif isinstance(record, SpanRecord | MetricRecord):
@@ -245,10 +247,8 @@ def _check(record: Record) -> None:
 
 
 def _check_ids(entry: object) -> None:
-    for name, length in _ID_DIGITS.items():
-        if (digits := getattr(entry, name, None)) is not None and not (
-            len(digits) == length and _HEX.fullmatch(digits)
-        ):
+    for name, is_valid, length in _IDS:
+        if (digits := getattr(entry, name, None)) is not None and not is_valid(digits):
             raise wrong_value(name, f"{length} hex digits", digits)
 
 
@@ -256,7 +256,11 @@ def _require(entries: Iterable[object], *fields: str) -> None:
     for entry in entries:
         for field in fields:
             if getattr(entry, field) is None:
-                raise RecordError(f'"{field}" is missing')
+                raise _missing(field)
+
+
+def _missing(field: str) -> RecordError:
+    return RecordError(f'"{field}" is missing')
 
 
 def _times(record: Record, process: Process) -> tuple[int, int]:
@@ -268,7 +272,7 @@ def _times(record: Record, process: Process) -> tuple[int, int]:
     if isinstance(record, SessionEndRecord) and not process.is_usematcha:
         return process.start_ns, end_ns
     if record.duration_s is None:
-        raise RecordError('"duration_s" is missing')
+        raise _missing("duration_s")
     if (start_ns := end_ns - round(record.duration_s * 1e9)) < 0:
         raise RecordError('"duration_s" reaches back before 1970')
     return start_ns, end_ns

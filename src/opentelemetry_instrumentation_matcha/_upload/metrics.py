@@ -59,6 +59,7 @@ class _ProcessState:
     tokens: int = 0
     step_joules: dict[object, float] = field(default_factory=dict)  # by GPU
     throttle_reasons: dict[object, dict[str, None]] = field(default_factory=dict)  # seen so far, by GPU
+    gauges: dict[tuple[str, int | None], _Level] = field(default_factory=dict)  # by logged name and rank
     logged_names: set[str] = field(default_factory=set)
     phase_names: set[str] = field(default_factory=set)
 
@@ -156,11 +157,13 @@ class MetricBatch:
         histogram.record(total, count)
 
     def _read_logged(self, event: Event, values: Mapping[str, float]) -> None:
-        admitted = self._states[event.process.key].logged_names
+        state, rank = self._states[event.process.key], event.process.rank
         for name, value in values.items():
-            if _admit(name, admitted, names.MOST_VALUES):
-                series = self._step_series(_Level, event, names.TRAIN_METRIC_PREFIX + gauge_name(name))
-                self._move_on(series, event).value = value
+            if not (gauge := state.gauges.get((name, rank))) and _admit(name, state.logged_names, names.MOST_VALUES):
+                metric = names.TRAIN_METRIC_PREFIX + gauge_name(name)
+                gauge = state.gauges[name, rank] = self._step_series(_Level, event, metric)
+            if gauge:
+                self._move_on(gauge, event).value = value
 
     def _read_phases(self, event: Event, record: PhasesRecord) -> None:
         admitted = self._states[event.process.key].phase_names
@@ -173,20 +176,20 @@ class MetricBatch:
         attributes = event.process.gpus[gpu.idx]
         if joules := measured(gpu.energy_j):
             self._set_joules(self._gpu_series(_Total, event, names.HW_ENERGY, attributes), event, joules)
-        levels: list[tuple[str, float | None, Attributes]] = [
-            (names.HW_POWER, measured(gpu.power_w), {}),
-            (names.HW_TEMPERATURE, None if gpu.temperature_c is None else float(gpu.temperature_c), {}),
-            (names.GPU_POWER_LIMIT, measured(gpu.power_limit_w), {}),
-            (names.GPU_UTILIZATION, gpu.utilization, {names.HW_GPU_TASK: "general"}),
-            (names.GPU_MEMORY_USAGE, int64(gpu.memory_used_bytes), {}),
+        levels: list[tuple[str, float | None, tuple[str, str] | None]] = [
+            (names.HW_POWER, measured(gpu.power_w), None),
+            (names.HW_TEMPERATURE, None if gpu.temperature_c is None else float(gpu.temperature_c), None),
+            (names.GPU_POWER_LIMIT, measured(gpu.power_limit_w), None),
+            (names.GPU_UTILIZATION, gpu.utilization, (names.HW_GPU_TASK, "general")),
+            (names.GPU_MEMORY_USAGE, int64(gpu.memory_used_bytes), None),
         ]
         if gpu.throttled is not None:
             reasons = self._states[event.process.key].throttle_reasons.setdefault(attributes[names.HW_ID], {})
             reasons.update(dict.fromkeys(gpu.throttled))
-            levels += [(names.GPU_THROTTLED, int(why in gpu.throttled), {names.REASON: why}) for why in reasons]
+            levels += [(names.GPU_THROTTLED, int(why in gpu.throttled), (names.REASON, why)) for why in reasons]
         for name, value, more in levels:
             if value is not None:
-                self._move_on(self._gpu_series(_Level, event, name, attributes | more), event).value = value
+                self._move_on(self._gpu_series(_Level, event, name, attributes, more), event).value = value
 
     def _set_joules(self, series: _Total, event: Event, joules: float) -> None:
         if series.is_delta and not (self._states[event.process.key].from_first_part or series.has_points):
@@ -214,11 +217,15 @@ class MetricBatch:
         series: _S = state.series[key]
         return series
 
-    def _gpu_series(self, kind: type[_S], event: Event, name: str, attributes: Attributes) -> _S:
+    def _gpu_series(
+        self, kind: type[_S], event: Event, name: str, gpu: Attributes, more: tuple[str, str] | None = None
+    ) -> _S:
         process, state = event.process, self._states[event.process.key]
-        if (key := (name, *attributes.values())) not in state.series:
+        if (key := (name, gpu[names.HW_ID], gpu[names.HW_NAME], more)) not in state.series:
             counting = names.counting_attributes(process.attempt, process.start_ns)
-            attributes = process.run_attributes | process.host_attributes | counting | attributes
+            attributes = (
+                process.run_attributes | process.host_attributes | counting | gpu | dict([more] if more else [])
+            )
             state.series[key] = kind(name, process, attributes, process.start_ns)
         series: _S = state.series[key]
         return series
@@ -228,9 +235,10 @@ class MetricBatch:
         time_ns = event.end_ns
         if time_ns <= series.time_ns:  # back ends refuse a series that goes back in time
             time_ns = series.time_ns + 1
-        ends_interval = time_ns // _INTERVAL_NS > series.time_ns // _INTERVAL_NS
-        if (ends_interval or not series.has_points) and keep_pending and series in self._pending:
-            self._emit(series)
+        if time_ns >= series.interval_end_ns or not series.has_points:
+            if keep_pending and series in self._pending:
+                self._emit(series)
+            series.interval_end_ns = (time_ns // _INTERVAL_NS + 1) * _INTERVAL_NS
         self._pending[series] = None
         series.time_ns = time_ns
         return series
@@ -282,6 +290,7 @@ class _Series(abc.ABC):
         self.definition = _definition(name)
         self.is_delta = _is_delta(name)
         self.time_ns = start_ns
+        self.interval_end_ns = 0
         self.has_points = False
         self._start_ns = 0 if self.definition.kind == "gauge" else start_ns  # 0 is OTLP's "none"
         self._process = process

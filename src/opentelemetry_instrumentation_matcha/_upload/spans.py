@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Mapping
 
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, SpanFlags, Status
@@ -17,6 +18,7 @@ _MAX_SPANS = 512  # as in the SDK's own batches
 _MOST_CACHED = 1024  # names of spans, or processes, that take turns in a file
 _KINDS = {name.removeprefix("SPAN_KIND_"): kind for name, kind in Span.SpanKind.items() if kind}
 _FLAGS = SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK  # as the SDK's exporters set them
+_hw_id = operator.itemgetter(names.HW_ID)
 
 _Attributes = dict[str, object]  # in which None stands for one that is absent
 
@@ -82,7 +84,7 @@ class SpanBatch:
             _common_fields(record.name or names.STEP_SPAN, record.kind, process.run_span if links_to_run else None),
             stored_ids(record) or process.derive_ids(f"{process.part}.{process.spans_read}"),
             parse_id(record.parent_span_id),
-            _energy_attributes(process, record, record.energy_j) | attributes,
+            _with_energy(attributes, process, record, record.energy_j),
             record.scope,
         )
 
@@ -100,7 +102,7 @@ class SpanBatch:
             _common_fields(names.RUN_SPAN),
             (process.owns_run and process.run_span) or stored_ids(record) or process.derive_ids("run"),
             parse_id(record.parent_span_id) or process.run_parent_id,
-            _energy_attributes(process, record, energy_j) | attributes,
+            _with_energy(attributes, process, record, energy_j),
         )
 
     def _add_kernels(self, event: Event, record: KernelsRecord, step: SpanIds) -> None:
@@ -157,26 +159,24 @@ def _whose(process: Process, _rank: int | None) -> bytes:
     return encode_attributes(Span, process.attributes)
 
 
-def _energy_attributes(
-    process: Process, record: PeriodRecord | SessionEndRecord, energy_j: float | None
+def _with_energy(
+    attributes: _Attributes, process: Process, record: PeriodRecord | SessionEndRecord, energy_j: float | None
 ) -> _Attributes:
-    attributes: _Attributes = {
-        names.GPU_SHARED: record.shared,
-        names.INCOMPLETE: record.incomplete or None,
-        names.GPU_COVERS_CPU: record.covers_cpu or None,
-        names.CPU_ENERGY_J: measured(record.cpu_energy_j),
-        names.DRAM_ENERGY_J: measured(record.dram_energy_j),
-    }
+    """Adds the attributes of a measurement. As in `measured`, 0 J or 0 W stands for no reading."""
+    attributes[names.GPU_SHARED] = record.shared
+    attributes[names.INCOMPLETE] = record.incomplete or None
+    attributes[names.GPU_COVERS_CPU] = record.covers_cpu or None
+    attributes[names.CPU_ENERGY_J] = record.cpu_energy_j or None
+    attributes[names.DRAM_ENERGY_J] = record.dram_energy_j or None
     if (gpus := process.gpu_energies(record.gpus)) or energy_j:
-        attributes |= {
-            names.ENERGY_J: measured(energy_j),
-            names.AVG_POWER_W: measured(record.avg_power_w),
-            names.PEAK_POWER_W: measured(record.peak_power_w),
-            names.ATTRIBUTION: record.attribution,
-            names.ENERGY_ERROR_J: measured(record.energy_error_j),
-            names.ENERGY_SOURCE: record.energy_source or process.energy_source,
-            names.BACKEND: process.backend,
-            names.GPU_IDS: tuple([gpu[names.HW_ID] for gpu, _ in gpus]) or None,
-            names.GPU_ENERGY_J: tuple([joules for _, joules in gpus]) or None,
-        }
+        attributes[names.ENERGY_J] = energy_j or None
+        attributes[names.AVG_POWER_W] = record.avg_power_w or None
+        attributes[names.PEAK_POWER_W] = record.peak_power_w or None
+        attributes[names.ATTRIBUTION] = record.attribution
+        attributes[names.ENERGY_ERROR_J] = record.energy_error_j or None
+        attributes[names.ENERGY_SOURCE] = record.energy_source or process.energy_source
+        attributes[names.BACKEND] = process.backend
+    if gpus:
+        devices, attributes[names.GPU_ENERGY_J] = zip(*gpus, strict=True)
+        attributes[names.GPU_IDS] = tuple(map(_hw_id, devices))
     return attributes
