@@ -140,7 +140,7 @@ def test_it_breaks_no_compiled_graph(bench):
 
 def test_what_is_not_a_usable_number_is_left_out(bench):
     with bench.running(), bench.tracer.start_as_current_span("step"):
-        matcha.record(tokens=-1, loss=math.nan, name="x", many=[1, 2], é=1)
+        matcha.record(tokens=-1, loss=math.nan, name="x", many=[1, 2])
         matcha.record(**{f"k{n}": n for n in range(100)})
         bench.work(1)
     names = [name for name in bench.spans("step")[0].attributes if "token" in name or ".metric." in name]

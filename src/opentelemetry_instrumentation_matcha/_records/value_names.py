@@ -13,9 +13,6 @@ from collections.abc import Collection, Iterator
 from .._log import warn_once
 from .._semconv import MOST_VALUES
 
-TOKENS = "tokens"
-"""The one value that adds up within a step. Of any other, the last counts."""
-
 _LONGEST_PLAIN = 64
 _LONGEST = 200  # a metric's name may have 255 characters, with its prefix
 _MOST_KEYS = 4096  # a job can make up a key for each step
@@ -30,9 +27,13 @@ class ValueNames:
 
     That is its plain form, as `train_loss` is of `Train/Loss`, unless that would lose letters or is another key's.
     Then it is the key as written, with a number after it if a back end would still take two gauges for one.
+
+    Args:
+        reserved: A name with a meaning of its own. Another key has it only until it comes as a key itself.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, reserved: str | None = None) -> None:
+        self._reserved = reserved
         self._names: dict[str, str] = {}  # by key
         self._keys: dict[str, str] = {}  # by series
         self._lock = threading.RLock()
@@ -48,18 +49,18 @@ class ValueNames:
 
     def _name_new(self, keys: Collection[str]) -> dict[str, str]:
         """Name the keys that have no name yet, in a way that does not depend on their order."""
-        if TOKENS in keys and self._keys.get(TOKENS, TOKENS) != TOKENS:  # `Tokens` has stood in for it until now
-            del self._names[self._keys.pop(TOKENS)]
+        if self._reserved in keys and self._reserved not in self._names and self._reserved in self._keys:
+            del self._names[self._keys.pop(self._reserved)]
         plain = {key: _plain(key) for key in keys if key not in self._names}
         wanted, new = Counter(plain.values()), {}
-        for key in sorted(plain, key=lambda key: (key != plain[key], key)):
+        for key in sorted(plain, key=lambda key: (key != _series(key), key)):
             is_alone = plain[key] and wanted[plain[key]] == 1
             choices = itertools.chain([plain[key]] if is_alone else [], _as_written(key))
             name = new[key] = next(name for name in choices if _series(name) not in self._keys)
             if name not in (key, plain[key]):
                 warn_once("value renamed", f"the value {key!r:.80} is kept as {name!r:.80}, so that it stays apart")
             self._names[key], self._keys[_series(name)] = name, key
-        if len(self._keys) - (TOKENS in self._keys) > MOST_VALUES:
+        if len(self._keys) - (self._reserved in self._keys) > MOST_VALUES:
             warn_once(
                 "value names",
                 f"the job records values under more than {MOST_VALUES} names; "
@@ -80,6 +81,11 @@ def gauge_name(name: str) -> str:
     return _shortened("_".join(re.findall("[a-z0-9]+", "".join(map(_spelled, text))))) or "unnamed"
 
 
+def printable_name(key: str) -> str:
+    """Return a key as written, as far as a terminal, JSON and OTLP can all carry it."""
+    return "".join(c if c.isprintable() else "_" for c in _shortened(key.strip())) or "unnamed"
+
+
 def _plain(key: str) -> str:
     """Return a key in lower case with `_` for punctuation, or nothing if it has letters or digits outside ASCII."""
     text = key.lower()
@@ -89,8 +95,7 @@ def _plain(key: str) -> str:
 
 
 def _as_written(key: str) -> Iterator[str]:
-    text = "".join(c if c.isprintable() else "_" for c in _shortened(key.strip())) or "unnamed"
-    yield text
+    yield (text := printable_name(key))
     yield from (f"{text}_{number}" for number in itertools.count(2))
 
 

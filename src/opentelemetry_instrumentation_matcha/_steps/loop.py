@@ -18,7 +18,6 @@ from .._meter.window import Measurement, Timing, Window
 from .._semconv import StepSource
 from .rate import TokenBucket
 from .tracker import StepTracker, StepWindow
-from .values import plain_values
 
 _IDLE_S = 0.5  # after which steps stop waiting for others to share their span, so that they settle with their readings
 
@@ -99,7 +98,8 @@ class Loop:
         """Record what the framework logs, for the step that has just ended or for none."""
         if values and self._tracker.counts_loop(self):
             moment = self.last_step_end if to_last_step and self._is_warm else None
-            self._tracker.values.add(plain_values(values, warn=False), self._meter.clock.now(), moment)
+            log = self._tracker.values
+            log.add(log.plain(values, warn=False), self._meter.clock.now(), moment)
 
     def restart(self) -> None:
         """Begin the next step now. The time since the last belongs to none."""

@@ -25,7 +25,7 @@ from .._outputs.pipeline import LoggedValues, MeasuredSpan, Pipeline, Steps
 from .._semconv import STEP_SPAN, StepSource
 from .phase_energy import PhaseEnergy
 from .rate import TokenBucket
-from .values import TOKENS, ValueLog, plain_values
+from .values import TOKENS, ValueLog
 
 if TYPE_CHECKING:
     from .found import FoundSteps
@@ -215,7 +215,7 @@ class StepTracker:
         """Add the job's values to the current step, or keep them apart if there is none."""
         if self.is_paused:
             return
-        plain, now = plain_values(values, warn=True), self.meter.clock.now()
+        plain, now = self.values.plain(values, warn=True), self.meter.clock.now()
         self.meter.start()
         if self.in_session_step:
             has_step = True

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import heapq
 import itertools
 import math
 import numbers
-import re
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -15,6 +13,7 @@ from typing import Any, NamedTuple
 
 from .._log import warn_once
 from .._meter.sensor import drain
+from .._records.value_names import ValueNames, printable_name
 from .._semconv import MOST_VALUES
 
 TOKENS = "tokens"
@@ -22,8 +21,8 @@ TOKENS = "tokens"
 
 _MOST_WAITING = 100_000  # ten seconds of calls at 10,000 a second
 _OVERDUE_S = 10.0  # twice the time that settling takes, so an older value's step must still be open
-_LONGEST_NAME = 64
-_UNSAFE = re.compile(r"[^a-z0-9_]+")
+_MOST_IN_CALL = 4 * MOST_VALUES  # some may be no numbers, and the rest would only cost the training thread time
+_REAL = (float, int, numbers.Real)  # the last covers the others, but is slow to check
 _NEW_LOOP: Mapping[str, float] = {}  # stands in the log where a loop began
 
 
@@ -43,6 +42,7 @@ class ValueLog:
         self.open_steps = 0  # of those that the job marks itself
         self.last_step_end = -math.inf  # in the current loop, from any source
         self._dropped = dropped
+        self._names = ValueNames(reserved=TOKENS)
         self._new: deque[Recorded] = deque()
         self._comes_before_end: dict[str, bool] = {}  # for each name, whether it is recorded before its step ends
         self._next_step_seen_at = -math.inf
@@ -52,6 +52,38 @@ class ValueLog:
         self._gpu_progress: deque[tuple[float, float]] = deque()
         self._merged: dict[str, float] = {}
         self._taken_until = -math.inf
+
+    def plain(self, values: Mapping[Any, object], *, warn: bool) -> dict[str, float]:
+        """Return the finite numbers under their names, without ever waiting for a device, and count the rest.
+
+        Unless `warn`, they are a framework's logs, where text and tensors are expected and passed over.
+        """
+        if len(values) > _MOST_IN_CALL:
+            first = {TOKENS: values.get(TOKENS), **dict(itertools.islice(values.items(), _MOST_IN_CALL))}
+            self._dropped["value"] += sum(value is not None and key not in first for key, value in values.items())
+            values = first
+        found = {}
+        for key, value in values.items():
+            if value is None:
+                continue
+            if (number := _number(value)) is not None:
+                found[str(key)] = number
+            elif warn:
+                self._dropped["value"] += 1
+                warn_once(
+                    "record",
+                    f"record() leaves out {printable_name(str(key))}, a {type(value).__name__}: it takes single "
+                    "numbers, and never waits for a device. Pass value.item() where you already read it",
+                )
+        plain = {}
+        for name, number in zip(self._names.of(found), found.values(), strict=True):
+            if 0 <= number < 2**53 if name == TOKENS else math.isfinite(number):
+                plain[name] = round(number) if name == TOKENS else number
+                continue
+            self._dropped["value"] += 1
+            if warn:
+                warn_once("record out of range", f"record() leaves out {name}, since it is {number}")
+        return plain
 
     def forget_order(self) -> None:
         """Forget where in a step each name is recorded, since a new loop may be written otherwise."""
@@ -119,32 +151,17 @@ class ValueLog:
                     merged[name] = merged.get(name, 0) + value
                 elif name in merged or len(merged) - (TOKENS in merged) < MOST_VALUES:
                     merged[name] = value
-
-
-def plain_values(values: Mapping[Any, object], *, warn: bool) -> dict[str, float]:
-    """Return the finite numbers, under names that every back end accepts, without ever waiting for a device."""
-    plain = {}
-    for key, value in itertools.islice(values.items(), 4 * MOST_VALUES):
-        name = _UNSAFE.sub("_", str(key).lower()).strip("_")[:_LONGEST_NAME]
-        number = None if value is None else _number(value)
-        if name and number is not None and math.isfinite(number) and (name != TOKENS or 0 <= number < 2**53):
-            plain[name] = round(number) if name == TOKENS else number
-        elif warn and value is not None and number is None:
-            warn_once(
-                "record",
-                f"record() leaves out {name}, a {type(value).__name__}: it takes single numbers, and never waits for "
-                "a device. Pass value.item() where you already read it",
-            )
-    return plain
+                else:
+                    self._dropped["value"] += 1
 
 
 def _number(value: Any) -> float | None:
-    with contextlib.suppress(Exception):  # it may hold several numbers, or none
-        if isinstance(value, numbers.Real):
+    try:
+        if isinstance(value, _REAL):
             return float(value)
-        if _is_at_hand(value):
-            return float(value.item())
-    return None
+        return float(value.item()) if _is_at_hand(value) else None
+    except Exception:  # noqa: BLE001  it may hold several numbers, or none
+        return None
 
 
 def _is_at_hand(value: Any) -> bool:
