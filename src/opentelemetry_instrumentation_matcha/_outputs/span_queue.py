@@ -16,8 +16,8 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from .._log import report_bug, warn_once
-from .._meter.clock import Clock, Task
-from .._meter.meter import LONGEST_END_S, MOST_PENDING, STALL_S, wait_while_progressing
+from .._meter.clock import Task
+from .._meter.meter import LONGEST_END_S, MOST_PENDING, STALL_S, Meter, wait_while_progressing
 
 _OVERDUE_S = 70.0  # the meter waits up to 60 s for a GPU, and 5 s more for its readings
 _OVERDUE_AT_FLUSH_S = 10.0  # twice the time that settling takes
@@ -47,8 +47,8 @@ class SpanQueue:
             overflow a queue that keeps up with them as they end.
     """
 
-    def __init__(self, clock: Clock, has_room: Callable[[], bool]) -> None:
-        self._clock = clock
+    def __init__(self, meter: Meter, has_room: Callable[[], bool]) -> None:
+        self._clock = meter.clock
         self._has_room = has_room
         self._held: dict[PendingSpan, float] = {}  # each since a time, until it is released
         self._ready: deque[PendingSpan] = deque()

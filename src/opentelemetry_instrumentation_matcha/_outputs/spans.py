@@ -94,6 +94,8 @@ class SpanOutput(Output):
             if span.children and self._makes_step_spans():
                 variables = pending.variables  # copied to be read, since only one thread at a time may run in them
                 self._make_children(span, parent, variables.copy().run(otel_context.get_current) if variables else None)
+        elif span.steps and span.steps.source is names.StepSource.SPAN:
+            return  # steps whose own spans have gone on without energy
         elif self._makes_step_spans():
             self._make_children(span, self._make(span, None, span.context), span.context)
 

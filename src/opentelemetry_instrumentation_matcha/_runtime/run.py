@@ -83,7 +83,7 @@ class Run:
             meter.on_pass.append(self._tell_owner_of_steps)
 
         self.attributes = RunAttributes(process, devices)
-        self.span_queue = SpanQueue(clock, providers.have_room)
+        self.span_queue = SpanQueue(meter, providers.have_room)
         meter.on_start.append(self.span_queue.start)
         self.spans = SpanOutput(process, meter, self.attributes, self.span_queue, self.makes_step_spans)
         self.file = self._open_file(process.output or stream)
