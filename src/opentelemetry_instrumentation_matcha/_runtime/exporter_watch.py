@@ -10,8 +10,10 @@ import time
 from collections import deque
 from typing import Any
 
+from .._log import Contained
 from .._patches import Patches
 from .._sdk_internals import OtlpParts
+from .deltas import DeltaSpacing
 
 _USUAL_TIMEOUT_S = 10  # the exporters' default
 _MOST_OVERFLOW = 100_000  # all the spans that the meter and the span queue can hold
@@ -28,6 +30,8 @@ _CAUSES = (
     r"(code: \d{3})",
     r"Transient error ([A-Za-z ]+) encountered",
 )
+
+_spacing = Contained("timing the last metrics")
 
 
 class ExporterWatch:
@@ -46,6 +50,8 @@ class ExporterWatch:
         self._watch_exporter()
         if parts.batch:
             self._count_items()
+        else:
+            self._space_deltas()
         modules = {kind.__module__ for kind in type(parts.exporter).__mro__}
         self._loggers = [logging.getLogger(name) for name in modules if name.startswith("opentelemetry.exporter.")]
         for logger in self._loggers:
@@ -112,6 +118,15 @@ class ExporterWatch:
                 while self.overflow and len(queue) < (queue.maxlen or 0):
                     queue.appendleft(self.overflow.popleft())
             return result
+
+    def _space_deltas(self) -> None:
+        export, spacing = self.parts.exporter.export, DeltaSpacing()
+
+        @self._patches.wrap(self.parts.exporter, "export")
+        def space_and_export(metrics_data: Any, *args: Any, **kwargs: Any) -> Any:
+            with _spacing:
+                spacing.see(metrics_data, is_exiting=self.overflow is not None)
+            return export(metrics_data, *args, **kwargs)
 
     def _count_items(self) -> None:
         """On their way in, because a full queue drops its oldest without a count."""
