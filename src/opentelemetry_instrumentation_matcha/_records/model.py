@@ -137,6 +137,7 @@ class StartRecord(Record, kw_only=True):
     backend: str | None = None
     pid: Count | None = None
     rank: Count | None = None
+    world_size: Count | None = None
     attempt: Count | None = None
     start_ns: int | None = None
     trace_id: str | None = None
