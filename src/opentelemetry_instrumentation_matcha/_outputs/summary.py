@@ -81,11 +81,14 @@ class Summary:
         return None
 
 
-class SummaryOutput(Output):
-    """Prints the summary line on stderr when the run ends."""
+class SummaryOutput(Summary, Output):
+    """Prints the summary on stderr when the run ends."""
 
     def finish(self, run: MeasuredRun | None) -> None:
-        if run and run.is_worth_reporting and (line := summary_line(run.totals)):
+        is_worth_reporting = bool(run and run.is_worth_reporting)
+        own = self.own_line(run.totals) if run and is_worth_reporting else None
+        totals = self.total_lines(run.totals if run else None, is_worth_reporting=is_worth_reporting)
+        for line in filter(None, [own, *totals]):
             sys.stderr.write(line + "\n")
 
 

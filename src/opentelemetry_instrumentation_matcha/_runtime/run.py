@@ -23,6 +23,7 @@ from .._outputs.span_queue import SpanQueue
 from .._outputs.spans import SpanOutput
 from .._outputs.summary import SummaryOutput
 from .._records.destination import Destination
+from .._semconv import RUN_ID
 from .._steps.optimizer import OptimizerSteps
 from .._steps.tracker import StepTracker
 from . import interrupts
@@ -60,6 +61,7 @@ class Run:
         self.has_session = False
         self._command = command
         self._providers = providers
+        self._awaiting_id: list[Callable[[], object]] = []
         self._finishing = threading.Lock()
         self._finished = threading.Event()
 
@@ -86,13 +88,34 @@ class Run:
         self.span_queue = SpanQueue(meter, providers.have_room)
         meter.on_start.append(self.span_queue.start)
         self.spans = SpanOutput(process, meter, self.attributes, self.span_queue, self.makes_step_spans)
-        self.file = self._open_file(process.output or stream)
+        self.file: RunFileOutput | None = None
         self._kernels = self._capture_kernels() if settings.kernels else None
         # In this order, since the spans get the ids that the others record. Metrics and sessions join later.
-        outputs = [self.spans, self._kernels, self.file, SummaryOutput() if settings.summary else None]
-        self.pipeline.outputs += [output for output in outputs if output]
+        self.pipeline.outputs += [output for output in (self.spans, self._kernels) if output]
+        if destination := process.output or stream:
+            self.once_identified(lambda: self._open_file(destination))
+        if settings.summary:
+            self.pipeline.outputs.append(SummaryOutput(process, command, clock, settings.tariff))
         if settings.flush_on_sigterm and isinstance(clock, SystemClock) and not process.is_wrapper:
             meter.on_start.append(lambda: providers.watch_sigterm(clock, self._save_before_death))
+
+    def once_identified(self, connect: Callable[[], object]) -> None:
+        """Connect something that shows the run's id: now, or when a launcher has the id that it awaits."""
+        if self.process.awaits_id:
+            self._awaiting_id.append(connect)
+        else:
+            connect()
+
+    def take_id(self, run_id: str | None) -> None:
+        """Give the run the id that it awaits, if any. With None, it keeps its provisional one."""
+        if self.process.awaits_id:
+            self.process = self.process.with_id(run_id or self.process.run_id)
+            self.attributes.of_run[RUN_ID] = self.process.run_id
+            for connect in self._awaiting_id:
+                connect()
+            self.process.add_to_environment(os.environ, self.spans.traceparent)
+            if self.file:
+                self.file.start()
 
     def makes_step_spans(self) -> bool:
         """Say whether this rank's automatic steps get spans. Its rank may become known late."""
@@ -137,6 +160,7 @@ class Run:
     def _finish(self, exit_code: int | None, ended_by: str | None) -> RunTotals | None:
         totals = ended = None
         with Contained("ending the run"):
+            self.take_id(None)
             self.process.remove_from_environment(os.environ)
             if self._kernels:
                 self._kernels.stop()
@@ -157,13 +181,12 @@ class Run:
         self._finished.wait()  # the job may have been ending the run itself
         last_exports.send("force_flush", is_time_up)
 
-    def _open_file(self, output: str | Destination | None) -> RunFileOutput | None:
-        if not output:
-            return None
+    def _open_file(self, output: str | Destination) -> None:
         is_descendant, meter = self.process.role is Role.DESCENDANT, self.meter
         file = RunFileOutput(output, self.process.run_id, meter, meter.run, self.describe, is_descendant=is_descendant)
         meter.on_start.append(file.start)
-        return file
+        self.pipeline.outputs.append(file)
+        self.file = file
 
     def _capture_kernels(self) -> KernelCapture | None:
         with Contained("setting up KERNELS"):
