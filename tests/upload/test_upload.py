@@ -19,6 +19,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
+from opentelemetry_instrumentation_matcha import _files
 from opentelemetry_instrumentation_matcha._upload import channel, spans
 from opentelemetry_instrumentation_matcha._upload.cursor import next_mark
 from support.flaky import ACCEPT, FlakyReceiver, Reply
@@ -549,10 +550,11 @@ def test_batches_stay_under_grpcs_limit(upload, got, path):
 def test_memory_does_not_grow_with_the_run(upload, got, tmp_path, monkeypatch, small_batches):
     monkeypatch.setattr(spans, "_MAX_SPANS", 50)
     monkeypatch.setattr(channel, "_MAX_BATCH_RECORDS", 200)
+    monkeypatch.setattr(_files, "_REMEMBERED_LINES", 100)
     got.fail(Reply())
     upload(write(tmp_path / "imports.jsonl", a_run(1)))
     peaks = []
-    for steps in (150, 600):
+    for steps in (300, 750):  # both fill the caches
         file = write(tmp_path / f"{steps}.jsonl", a_run(steps, hostname=str(steps)))
         tracemalloc.start()
         upload(file)
