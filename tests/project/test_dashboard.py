@@ -13,7 +13,7 @@ import pytest
 from opentelemetry_instrumentation_matcha import _semconv as names
 from support.histories import Gpu, Job, during, series_of
 from support.jobs import ROOT
-from support.prometheus import DASHBOARD, PANELS, RULES, Prometheus, View, needs_prometheus
+from support.prometheus import DASHBOARD, PANELS, RULES, Prometheus, View, documented, needs_prometheus
 
 MANUAL = (ROOT / "docs/dashboards.md").read_text(encoding="utf-8")
 BEGAN = (time.time() // 86400 - 1) * 86400
@@ -158,6 +158,16 @@ def test_two_gpus_of_600_w_count_once_however_they_are_reported(view, run):
 def test_a_dead_attempt_never_counts_beside_the_next(view, run):
     around = view(28, 36, run=[run])
     assert [set(only(around.lines(title))) for title in ("Power", "Active GPUs")] == [{1200}, {2}]
+
+
+@needs_prometheus
+@pytest.mark.parametrize("run", ["twice", "restart", "reset", "moved", "requeued"])
+def test_the_manuals_power_holds_through_a_restart(view, run):
+    """To within what `rate` guesses at the ends of a series: half an export interval in five minutes."""
+    promql = documented("collectors.md", "rate(").replace('hw_type="gpu"', f'hw_type="gpu", matcha_run_id="{run}"')
+    watts = {minute: view(end=minute).query(promql)[0][1] for minute in (29, 32, 33, 34, 36)}
+    assert watts == pytest.approx(dict.fromkeys(watts, 1200), rel=0.1)
+    assert (watts[29], watts[36]) == pytest.approx((1200, 1200), rel=0.01)
 
 
 @needs_prometheus

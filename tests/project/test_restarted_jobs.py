@@ -8,8 +8,7 @@ from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.sdk.metrics import MeterProvider
 from prometheus_client import generate_latest
 
-from support.jobs import ROOT
-from support.prometheus import Prometheus, View, needs_prometheus
+from support.prometheus import Prometheus, View, documented, needs_prometheus
 
 pytestmark = needs_prometheus
 
@@ -17,12 +16,6 @@ BEGAN = (time.time() // 86400 - 1) * 86400
 SCRAPE_S = 15
 ATTEMPTS = [(45, 600), (30, 300), (75, 500)]  # seconds and watts
 JOULES = [seconds * watts for seconds, watts in ATTEMPTS]
-
-
-def documented(page, function):
-    blocks = re.findall(r"```promql\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
-    (query,) = (block for block in blocks if function in block)
-    return query
 
 
 class Scraper:
@@ -76,10 +69,9 @@ def test_the_attempts_add_up_and_are_each_shown(bench, monkeypatch, tmp_path):
     runs = dict.fromkeys([*unnumbered, "requeued"], sum(JOULES))
     attempts = {f"{run} ": sum(JOULES) for run in unnumbered} | {f"requeued {n}": j for n, j in enumerate(JOULES)}
     with Prometheus.holding(tmp_path, scraper.lines) as prometheus:
-        by_attempt = documented("dashboards.md", "max_over_time")
-        rows = prometheus.query(by_attempt.replace(", matcha_attempt", "", 1), time=scraper.now)
+        rows = prometheus.query(documented("collectors.md", "max_over_time"), time=scraper.now)
         assert {labels["matcha_run_id"]: joules for labels, joules in rows} == pytest.approx(runs, rel=0.01)
-        rows = prometheus.query(by_attempt, time=scraper.now)
+        rows = prometheus.query(documented("dashboards.md", "max_over_time"), time=scraper.now)
         found = {f"{labels['matcha_run_id']} {labels.get('matcha_attempt', '')}": joules for labels, joules in rows}
         assert found == pytest.approx(attempts, rel=0.01)
 

@@ -22,6 +22,13 @@ needs_prometheus = pytest.mark.skipif(
 )
 
 
+def documented(page, function):
+    """The one query on a page of the manual that uses a function."""
+    blocks = re.findall(r"```promql\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
+    (query,) = (block for block in blocks if function in block)
+    return query
+
+
 class Prometheus:
     def __init__(self, folder, config):
         (folder / "prometheus.yaml").write_text(json.dumps(config))
@@ -89,6 +96,9 @@ class View:
         return self._prometheus.get(
             f"label/{label}/values", start=self._start, end=self._end, **{"match[]": self._filled(selector)}
         )
+
+    def query(self, promql):
+        return self._prometheus.query(promql, time=self._end)
 
     def panel(self, title):
         """What a panel shows at the end of the range, by legend."""
