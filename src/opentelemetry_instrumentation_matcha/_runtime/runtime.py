@@ -27,8 +27,11 @@ from .._steps.optimizer import OptimizerHooks
 from .._steps.phases import PhaseHooks, PhaseTracker
 from .._steps.spans import JobSpans
 from .._version import __version__
+from . import interrupts
 from .exit import last_exports
 from .providers import Providers
+from .ray_train import RayTrainHooks
+from .rendezvous import agree_on_run_id
 from .run import Run
 from .settings import Settings, read_settings
 
@@ -74,7 +77,7 @@ class Runtime:
         self._optimizer_hooks = OptimizerHooks(self.run.optimizer_steps)
         self._phase_hooks = PhaseHooks()
         self._framework_hooks = FrameworkHooks(lambda: self.run.tracker)
-        self._fork_hook = Patches()
+        self._patches = Patches()
         self.watchers = 0  # the instrumentor, and each session that marks no steps
         self._finds_phases = self._is_stopped = False
 
@@ -83,7 +86,7 @@ class Runtime:
         self.run.process.add_to_environment(os.environ, None)
         last_exports.serve(self.run.process)
         self._providers.attach(tracer_provider, meter_provider)
-        self._fork_hook.in_forked_child(self._after_fork)
+        self._patches.in_forked_child(self._after_fork)
         if self.run.process.starts_at_once:
             self.run.meter.start()
 
@@ -93,6 +96,12 @@ class Runtime:
         self.run.optimizer_steps.number_after(part.last_step)
         if self.run.process.role is not Role.DESCENDANT:  # whose run has gone on meanwhile
             self.run.attributes.attempt = part.attempt
+
+    def follow_launchers(self) -> None:
+        """Hook the launchers that say who this process is only after it has started."""
+        RayTrainHooks(lambda: self.run, self._begin_next_run, self._patches).install()
+        if self.run.process.awaits_id:
+            agree_on_run_id(lambda run_id: self.run.take_id(run_id), self._patches)
 
     def watch_for_steps(self) -> None:
         """Hook the optimizers and frameworks that the settings ask for, until a matching `stop_watching`."""
@@ -122,18 +131,18 @@ class Runtime:
         finally:  # Ctrl-C may cut short the wait for a slow exporter
             self._remove_hooks()
             self._providers.detach()
-            self._fork_hook.undo()
+            self._patches.undo()
 
     # What the providers call
 
     def use_tracer_provider(self, provider: trace.TracerProvider) -> None:
-        self._tracer = provider.get_tracer(SCOPE, __version__)
-        self.run.spans.use_tracer(self._tracer)
+        tracer = self._tracer = provider.get_tracer(SCOPE, __version__)
+        self.run.once_identified(lambda: self.run.spans.use_tracer(tracer))
         self.run.process.add_to_environment(os.environ, self.run.spans.traceparent)
 
     def use_meter_provider(self, provider: metrics.MeterProvider) -> None:
-        self._metrics = MetricOutput.for_provider(provider)
-        self._metrics.serve(self.run.meter, self.run.pipeline, self.run.attributes)
+        output = self._metrics = MetricOutput.for_provider(provider)
+        self.run.once_identified(lambda: output.serve(self.run.meter, self.run.pipeline, self.run.attributes))
 
     def flush(self, timeout_s: float) -> bool:
         return self.run.flush(timeout_s)
@@ -159,17 +168,32 @@ class Runtime:
         with Contained("setting up after a fork"):
             parent, has_ended = self.run, self.run.meter.closed
             parent.abandon()
-            run = self.run = self._new_run(parent.process.forked(parent.spans.traceparent))
-            last_exports.serve(run.process)
+            run = self._switch_to(parent.process.forked(parent.spans.traceparent))
             run.meter.closed = has_ended
             run.meter.on_start.append(self._export_when_child_exits)
-            self._optimizer_hooks.steps = run.optimizer_steps
-            if self._finds_phases:
-                self._connect_phases()
-            if self._tracer:
-                run.spans.use_tracer(self._tracer)
-            if self._metrics:
-                self._metrics.serve(run.meter, run.pipeline, run.attributes)
+
+    def _begin_next_run(self) -> None:
+        """End the run and begin another, in a process that has been given new work."""
+        self.finish()
+        last_exports.reset()
+        process = JobProcess.find(self.settings.run_id, os.environ, self._command)
+        run = self._switch_to(_with_settings(process, self.settings, self._command))
+        run.process.add_to_environment(os.environ, run.spans.traceparent)
+        if process.starts_at_once:
+            run.meter.start()
+
+    def _switch_to(self, process: JobProcess) -> Run:
+        """Build a new run, and have the hooks and the providers serve that one."""
+        run = self.run = self._new_run(process)
+        last_exports.serve(process)
+        self._optimizer_hooks.steps = run.optimizer_steps
+        if self._finds_phases:
+            self._connect_phases()
+        if self._tracer:
+            run.spans.use_tracer(self._tracer)
+        if self._metrics:
+            self._metrics.serve(run.meter, run.pipeline, run.attributes)
+        return run
 
     def _export_when_child_exits(self) -> None:
         """multiprocessing ends its forked children without running atexit handlers, the providers' among them."""
@@ -178,9 +202,10 @@ class Runtime:
 
     def _finish_child(self) -> None:
         if not self._is_stopped:
-            last_exports.begin()
-            self.finish()
-            last_exports.send("force_flush")  # a shutdown would close connections that are also the parent's
+            with interrupts.ignored():
+                last_exports.begin()
+                self.finish()
+                last_exports.send("force_flush")  # a shutdown would close connections that are also the parent's
 
 
 def _with_settings(process: JobProcess, settings: Settings, command: Sequence[str]) -> JobProcess:
@@ -241,6 +266,7 @@ class SharedRuntime:
             if part:
                 runtime.continue_as(part)
             runtime.start(*providers)
+            runtime.follow_launchers()
             return runtime, True
 
     def has_one_user(self, runtime: Runtime) -> bool:
