@@ -1,5 +1,6 @@
 """Sessions as a notebook uses them: one after another, one inside another, and one in several parts."""
 
+import signal
 import threading
 
 import pytest
@@ -123,6 +124,26 @@ def test_a_part_with_no_energy_makes_the_total_incomplete(bench):
     result = session.result
     assert (result.total_energy_j, result.avg_power_w, result.incomplete) == (near(5000), near(500), True)
     assert (result.total_tokens, result.energy_source) == (200, "counter")
+
+
+@pytest.mark.parametrize("how", ["alone", "running"])
+def test_ctrl_c_while_it_stops_leaves_its_result(bench, how):
+    def interrupt():
+        bench.clock.watchers.remove(interrupt)
+        signal.raise_signal(signal.SIGINT)
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with getattr(bench, how)():
+            session = matcha.Session().start()
+            train(bench, session, 10, 300)
+            bench.clock.watchers.append(interrupt)
+            with pytest.raises(KeyboardInterrupt):
+                session.stop()
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert (session.result.total_energy_j, session.result.total_steps) == (near(3000), 10)
+    assert shared_runtime.current() is None
 
 
 def test_a_warning_is_not_repeated_for_each_session(bench, warnings):

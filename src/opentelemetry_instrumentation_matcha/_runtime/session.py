@@ -16,6 +16,7 @@ from .._log import Contained, warn_once
 from .._outputs.results import SessionResult, StepResult
 from .._steps.session import EndedStep, SessionStep
 from .._steps.values import TOKENS
+from . import interrupts
 from .runtime import shared_runtime
 from .session_run import SessionRun
 from .settings import check_keywords, parse_setting
@@ -86,10 +87,8 @@ class Session:
         if not (run := self._run):
             raise RuntimeError("matcha: stop() called before start()")
         if not self._result:
-            self._leave_step(run)
-            try:
-                run.stop()
-            finally:  # after Ctrl-C, the second call only gathers what there is
+            with interrupts.held():
+                self._leave_step(run)
                 self._result = run.stop()
         return self._result
 

@@ -186,7 +186,7 @@ class SessionRun(Output):
     def stop(self) -> SessionResult:
         """Settle everything and return the totals. The process's run ends too if nothing else is using it."""
         is_first, self._is_stopped = not self._is_stopped, True
-        if is_first and self._run is self.runtime.run:  # and not in a forked child, whose parent will stop it
+        if is_first and not self._meter.is_abandoned:  # as it is in a forked child, whose parent will stop it
             self._stop_watching()
             if self._marks_steps:
                 self.tracker.unmute_optimizer()
