@@ -133,6 +133,23 @@ def test_json(diff, files):
         "rest_energy_j": 20,
         "train_metrics": {"lr": 3e-9},
         "max_gpu_deviation_pct": None,
+        "attempts": [
+            {
+                "attempt": 0,
+                "started_at": "2027-01-15T08:00:00Z",
+                "hostnames": ["node01"],
+                "energy_j": 2520,
+                "duration_s": 62,
+                "total_steps": 60,
+                "repeated_steps": 0,
+                "ending": "exited",
+                "ended_by": None,
+                "exit_code": None,
+            }
+        ],
+        "may_be_an_attempt": False,
+        "missing_records": [],
+        "clock_jumps": 0,
         "change": {"total_energy_pct": -19.230769, "energy_per_step_pct": -20, "noise_pct": 0.1, "stands_out": True},
     }
 

@@ -50,6 +50,8 @@ class Change:
         """Compares a run with the baseline."""
         is_exact = not (baseline.total_is_lower_bound or run.total_is_lower_bound)
         margin_j, step_j = noise_margin_j(baseline.steps, run.steps), baseline.energy_per_step_j
+        if baseline.missing_ranks != run.missing_ranks:
+            step_j = None
         return cls(
             percent_change(baseline.total_energy_j, run.total_energy_j) if is_exact else None,
             percent_change(step_j, run.energy_per_step_j),
@@ -108,7 +110,8 @@ def gate_failures(runs: Mapping[str, RunSummary], limit_pct: float) -> list[str]
 def _gate_failure(baseline: RunSummary, run: RunSummary, limit_pct: float) -> str | None:
     if baseline.steps.total_steps or run.steps.total_steps:
         figure, before, after = "energy per step", baseline.energy_per_step_j, run.energy_per_step_j
-        before_is_bound = after_is_bound = False
+        before_is_bound = bool(baseline.missing_ranks - run.missing_ranks)
+        after_is_bound = bool(run.missing_ranks - baseline.missing_ranks)
     else:
         figure, before, after = "total energy", baseline.total_energy_j, run.total_energy_j
         before_is_bound, after_is_bound = baseline.total_is_lower_bound, run.total_is_lower_bound

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import bisect
 import collections
+import contextlib
 import math
 import sys
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 from .._energy.tariff import Tariff
+from .._records.destination import file_safe
 from .._records.model import (
     MAX_AMOUNT,
     SHORTEST_UUID,
@@ -33,8 +35,13 @@ from .._records.model import (
     StepRecord,
     wrong_value,
 )
+from .._semconv import StepSource
 
 _WIDEST_INTERPOLATION_S = 5.0  # running totals come about a second apart, so a wider gap means that some are missing
+_SMALLEST_JUMP_S = 1.0  # of the wall clock; less moves no figure, and may be only rounding
+_MOST_JUMPS = 100  # a clock that jumps more often is past mending, and each slows the reading of every step
+_NUMBERED_BY_US = (StepSource.OPTIMIZER.value, StepSource.SPAN.value)
+_TERMINATED = (128 + 15, -15)  # the exit statuses of a command that died of SIGTERM
 
 
 class Gpu(NamedTuple):
@@ -52,6 +59,14 @@ class GpuTotal(NamedTuple):
     peak_power_w: float | None = None
 
 
+class Jump(NamedTuple):
+    """A jump of the wall clock, which came between two moments, in seconds since a process's start."""
+
+    after_s: float
+    before_s: float
+    offset_s: float  # how far ahead the clock was from then on, with all earlier jumps
+
+
 @dataclass(frozen=True)
 class Total:
     """What a process's GPUs have used, from its `session_end` or else its last `energy` record."""
@@ -65,16 +80,19 @@ class Total:
 
 
 class Process:
-    """All that is known of one process of a run. Times are in Unix seconds.
+    """All that is known of one process of a run. Times are in Unix seconds, until `retime` moves them.
 
     Args:
         start: Its first record.
         file: The file that this is in.
+        line: Its line there.
         detailed: Whether to keep the details too. A summary needs none of them, and they take much of the memory.
     """
 
-    def __init__(self, start: StartRecord, file: Path, *, detailed: bool) -> None:
-        self.file = file
+    def __init__(self, start: StartRecord, file: Path, line: int, *, detailed: bool) -> None:
+        self.file, self.line = file, line
+        self.is_usematcha = start.is_usematcha
+        self.is_in_kubernetes = any(name.startswith("k8s.") for name in start.resource or ())
         self.run_id = start.run_id or ""
         self.id = None if start.is_usematcha else start.process
         self.is_owner = isinstance(start, SessionStartRecord)
@@ -82,11 +100,13 @@ class Process:
         self.hostname = start.hostname or ""
         self.rank = start.rank
         self.attempt = start.attempt or 0
-        self.part = start.part or 1  # the latest that has been read
+        self.parts = [start.part or 1]  # those that have been read
+        self.last_part_is_closed = self.last_part_is_full = False
         self.command = start.cmd
         self.labels = start.labels
         self.energy_source = start.energy_source
-        self.start = start.time_s
+        self.start = self.stamped_start = start.time_s
+        self.jumps: list[Jump] = []
         self.gpus: dict[int, Gpu] = {}  # by index
         self.ever_listed: dict[int, Gpu] = {}  # with those that it has since given up
         self.steps = StepLog()
@@ -99,10 +119,11 @@ class Process:
         self.finished = False
         self.tariff = Tariff()
         self.exit_code: int | None = None
+        self.ended_by: str | None = None
+        self.stated_steps: int | None = None
         self.is_shared = False
-        # The rest are the details. The first three have a row for each step record.
+        # The rest are the details.
         self._detailed = detailed
-        self.step_numbers, self.step_ends, self.step_seconds = array("d"), array("d"), array("d")
         self.warmup_j = 0.0
         self.loss_times: dict[str, array[float]] = collections.defaultdict(lambda: array("d"))  # of its `metrics`
         self.states: dict[int, GpuState] = collections.defaultdict(GpuState)  # by GPU index
@@ -114,7 +135,21 @@ class Process:
     @property
     def end(self) -> float:
         """The last moment that its records reach."""
-        return max(self.start + (self.total.duration_s if self.total else 0.0), self.steps.end)
+        return max(self.start + self.running_for_s, self.steps.end)
+
+    @property
+    def running_for_s(self) -> float:
+        """The time that its total covers."""
+        return self.total.duration_s if self.total else 0.0
+
+    @property
+    def output(self) -> Path:
+        """The file that the user chose for it, or the folder if we named the file after its host."""
+        return self.file.parent if f".{file_safe(self.hostname)}." in self.file.name else self.file
+
+    @property
+    def was_terminated(self) -> bool:
+        return self.ended_by == "SIGTERM" or self.exit_code in _TERMINATED
 
     def add(self, record: Record) -> None:
         """Take in the process's next record. Raises RecordError."""
@@ -136,6 +171,25 @@ class Process:
             case SessionEndRecord():
                 self._finish(record)
 
+    def retime(self, start: float, convert: Callable[[float, float], float]) -> None:
+        """Move it to another clock. `convert` is given each time that was stamped, and about where that belongs."""
+        moved_s, self.start = start - self.start, start
+        for state in self.states.values():
+            state.times = array("d", (time + moved_s for time in state.times))
+        ends, reached = self.steps.ends, start
+        for row, seconds in enumerate(self.steps.seconds):
+            ends[row] = reached = convert(ends[row], reached + seconds)
+        for times in self.loss_times.values():
+            reached = start
+            for row, time in enumerate(times):
+                times[row] = reached = convert(time, reached)
+        for log in self.spans.values():
+            reached = start
+            for row, steps in enumerate(log.steps_before):
+                log.ends[row] = reached = convert(log.ends[row], ends[steps - 1] if steps else reached)
+        if self.phases.energy_j:
+            self.phases.until = convert(self.phases.until, self.end)
+
     def gpu_key(self, index: int) -> str:
         """Return the key by which every process knows the GPU of this index."""
         return self.ever_listed[index].key if index in self.ever_listed else f"{self.hostname}/{index}"
@@ -155,20 +209,35 @@ class Process:
         if after == len(times):
             return self.total.energy_j
         before_s = times[after - 1] if after else 0.0
-        columns = [column for index, column in self.running_j.by_index().items() if index in self.total.gpus]
-        if not columns or times[after] - before_s > _WIDEST_INTERPOLATION_S:
+        if not self.total.gpus or times[after] - before_s > _WIDEST_INTERPOLATION_S:
             return None
-
-        def total_at(row: int) -> float:
-            return sum(column[row] for column in columns if row >= 0 and not math.isnan(column[row]))
-
-        before_j, after_j = total_at(after - 1), total_at(after)
+        before_j, after_j = self._running_total_j(after - 1), self._running_total_j(after)
         # Power jumps where the steps begin, so the rate that follows fits better than the mean across the jump.
         next_s = times[after + 1] - times[after] if after + 2 < len(times) else 0.0
         if 0 < next_s <= _WIDEST_INTERPOLATION_S:
-            watts = max(0.0, total_at(after + 1) - after_j) / next_s
+            watts = max(0.0, self._running_total_j(after + 1) - after_j) / next_s
             return max(before_j, after_j - watts * (times[after] - elapsed_s))
         return before_j + (after_j - before_j) * (elapsed_s - before_s) / (times[after] - before_s)
+
+    def share_until(self, time: float) -> float:
+        """Return the share of its energy that it had used by then, however far apart its running totals are."""
+        if not (self.total and self.total.energy_j):
+            return float(time >= self.steps.end)
+        elapsed_s, times = time - self.start, self.running_s
+        if elapsed_s <= 0 or (after := bisect.bisect_left(times, elapsed_s)) == len(times):
+            return float(elapsed_s > 0)
+        before_s = times[after - 1] if after else 0.0
+        share = (elapsed_s - before_s) / (times[after] - before_s)
+        if not (last_j := self._running_total_j(len(times) - 1)):  # its records list no GPUs
+            return elapsed_s / max(times)
+        return min(
+            1.0, ((1 - share) * self._running_total_j(after - 1) + share * self._running_total_j(after)) / last_j
+        )
+
+    def _running_total_j(self, row: int) -> float:
+        columns = self.running_j.by_index()
+        joules = (columns[index][row] for index in (self.total.gpus if self.total and row >= 0 else ()))
+        return sum(filter(math.isfinite, joules))
 
     def _set_gpus(self, gpus: Iterable[GpuInfo]) -> None:
         self.gpus = {}
@@ -182,12 +251,8 @@ class Process:
         self.steps.add(record)
         if record.train_metrics:
             self._add_metrics(record.train_metrics, record)
-        if self._detailed:
-            self.step_numbers.append(math.nan if record.step is None or abs(record.step) > MAX_AMOUNT else record.step)
-            self.step_ends.append(self.steps.end)
-            self.step_seconds.append(_duration_s(record))
-            if record.warmup:
-                self.warmup_j += record.energy_j or 0.0
+        if record.warmup:
+            self.warmup_j += record.energy_j or 0.0
 
     def _add_metrics(self, values: Mapping[str, float], record: Record) -> None:
         for name, value in values.items():
@@ -198,13 +263,15 @@ class Process:
                 self.loss_times[name].append(record.time_s)
 
     def _add_span(self, record: SpanRecord) -> None:
-        start, end = record.start_s, record.time_s
+        end, seconds = record.time_s, record.time_s - record.start_s
+        if record.duration_s is not None and abs(seconds - record.duration_s) > _SMALLEST_JUMP_S:
+            seconds = record.duration_s
         by_gpu = {gpu.idx: gpu.energy_j for gpu in record.gpus}
         if not by_gpu and record.energy_j:  # it is for all of the process's
             by_gpu = dict.fromkeys(self.gpus or [0], record.energy_j / max(1, len(self.gpus)))
         for index, joules in by_gpu.items():
             if joules:
-                self.spans[index].add(record.name or "unnamed", start, end, joules)
+                self.spans[index].add(record.name or "unnamed", end, seconds, joules, len(self.steps.counts))
 
     def _add_running_total(self, record: EnergyRecord) -> None:
         joules, share = record.running_energy_j, self._add_row(record)
@@ -212,7 +279,7 @@ class Process:
         self.total = Total(joules * share if joules else None, self.running_s[-1], None, None, gpus, incomplete=False)
         if self._detailed:
             for gpu in record.gpus:
-                self.states[gpu.idx].add(self.start + self.total.duration_s, gpu)
+                self.states[gpu.idx].add(self.start, self.total.duration_s, gpu)
 
     def _finish(self, record: SessionEndRecord) -> None:
         if self.finished:
@@ -234,12 +301,22 @@ class Process:
         )
         self.tariff = Tariff(record.price_per_kwh, record.co2_g_per_kwh, record.pue)
         self.exit_code, self.is_shared = record.exit_code, bool(record.shared)
+        self.ended_by, self.stated_steps = record.ended_by, None if self.is_usematcha else record.total_steps
 
     def _add_row(self, record: EnergyRecord | SessionEndRecord) -> float:
         """Add to the running totals, and return the share of the record's energy that is no repeat."""
         self.running_s.append(max(0.0, record.time_s - self.start) if record.duration_s is None else record.duration_s)
         self.energy_source = record.energy_source or self.energy_source
+        with contextlib.suppress(RecordError):  # the total is good without a time
+            self._note_jump(record.time_s - self.start - self.running_s[-1])
         return self.running_j.add(record.gpus)
+
+    def _note_jump(self, offset_s: float) -> None:
+        before_s = self.jumps[-1].offset_s if self.jumps else 0.0
+        if abs(offset_s - before_s) > _SMALLEST_JUMP_S and len(self.jumps) < _MOST_JUMPS:
+            self.jumps.append(
+                Jump(self.running_s[-2] if len(self.running_s) > 1 else 0.0, self.running_s[-1], offset_s)
+            )
 
 
 class GpuColumns:
@@ -278,26 +355,54 @@ class StepLog:
         self.counts = array("q")  # of the steps in each record
         self.energy_j = array("d")  # NaN for a warm-up, and where it is unknown
         self.gpu_energy_j = GpuColumns("f")  # only their ratios are used
-        self.start = math.inf
-        self.measured_from = math.inf  # the start of the first record that is no warm-up
-        self.end = -math.inf
+        self.numbers, self.ends, self.seconds = array("d"), array("d"), array("d")  # a number is of its last step
+        self.source: str | None = None  # of the last record
+        self._warmups = 0  # how many records come before the first that is none
+
+    @property
+    def total(self) -> int:
+        return sum(self.counts)
+
+    @property
+    def start(self) -> float:
+        return self._start_of(0)
+
+    @property
+    def measured_from(self) -> float:
+        """The start of the first record that is no warm-up."""
+        return self._start_of(self._warmups)
+
+    @property
+    def end(self) -> float:
+        return self.ends[-1] if self.ends else -math.inf
+
+    @property
+    def first_number(self) -> float:
+        """The number of the first step, or NaN."""
+        return self.numbers[0] - self.counts[0] + 1 if self.counts else math.nan
+
+    @property
+    def is_numbered_by_us(self) -> bool:
+        """Whether the numbers count from 1 in each process, and so say nothing of how far the job has come."""
+        return self.source in _NUMBERED_BY_US
 
     def add(self, record: StepRecord) -> None:
         """Add a row. Raises RecordError."""
-        self.end = record.time_s
-        if (record.duration_s or 0.0) < 0 and record.step_source != "span":  # only a job's own can end before it starts
+        end, seconds, joules, warmup = record.time_s, record.duration_s or 0.0, record.energy_j, record.warmup
+        if seconds < 0 and record.step_source != "span":  # only a job's own can end before it starts
             raise wrong_value("duration_s", "a finite number that is not negative", record.duration_s)
-        duration_s, joules, warmup = _duration_s(record), record.energy_j, record.warmup
-        if self.measured_from == math.inf:
-            self.start = min(self.start, self.end - duration_s)
-            self.measured_from = math.inf if warmup else self.end - duration_s
+        if warmup and self._warmups == len(self.counts):
+            self._warmups += 1
         share = self.gpu_energy_j.add(() if warmup else record.gpus)
         self.energy_j.append(math.nan if warmup or joules is None else joules * share)
         self.counts.append(record.step_count)
+        self.numbers.append(math.nan if record.step is None or abs(record.step) > MAX_AMOUNT else record.step)
+        self.ends.append(end)
+        self.seconds.append(max(0.0, seconds))
+        self.source = record.step_source
 
-
-def _duration_s(record: StepRecord) -> float:
-    return max(0.0, record.duration_s or 0.0)
+    def _start_of(self, row: int) -> float:
+        return self.ends[row] - self.seconds[row] if row < len(self.ends) else math.inf
 
 
 def _pad(column: array[float], length: int) -> array[float]:
@@ -316,20 +421,20 @@ class GpuState:
     utilization: array[float] = field(default_factory=lambda: array("f"))
     readings: int = 0
     has_had_power: bool = False
-    silent_times: array[float] = field(default_factory=lambda: array("d"))  # of the later entries that have none
+    silent_s: array[float] = field(default_factory=lambda: array("d"))  # when later entries had none, from the start
     throttled: collections.Counter[tuple[str, ...]] = field(default_factory=collections.Counter)  # readings, by reasons
     max_temperature_c: float | None = None
     power_limit_w: float | None = None
 
-    def add(self, time: float, gpu: GpuReading) -> None:
-        """Add the reading of a Unix time."""
+    def add(self, start: float, elapsed_s: float, gpu: GpuReading) -> None:
+        """Add the reading of some seconds after its process's start."""
         self.readings += 1
         if gpu.power_w is not None:
             self.has_had_power = True
         elif self.has_had_power:
-            self.silent_times.append(time)
+            self.silent_s.append(elapsed_s)
         if gpu.utilization is not None:
-            self.times.append(time)
+            self.times.append(start + elapsed_s)
             self.utilization.append(gpu.utilization)
         if gpu.throttled:
             self.throttled[tuple(gpu.throttled)] += 1
@@ -344,17 +449,19 @@ class SpanLog:
 
     def __init__(self) -> None:
         self.names: list[str] = []
-        self.starts, self.ends, self.energy_j = array("d"), array("d"), array("d")
+        self.ends, self.seconds, self.energy_j = array("d"), array("d"), array("d")
+        self.steps_before = array("I")  # how many step records its process had written
 
-    def add(self, name: str, start: float, end: float, joules: float) -> None:
-        """Add a span between two Unix times."""
+    def add(self, name: str, end: float, seconds: float, joules: float, steps_before: int) -> None:
+        """Add a span."""
         self.names.append(sys.intern(name))  # so that spans of one name share one string
-        self.starts.append(start)
         self.ends.append(end)
+        self.seconds.append(seconds)
+        self.steps_before.append(steps_before)
         self.energy_j.append(joules)
 
 
-@dataclass(frozen=True)
+@dataclass
 class PhaseTotals:
     """A process's latest running totals by phase. They cover every step, which the phases' spans may not."""
 

@@ -6,20 +6,31 @@ A run id does not settle which processes belong together, since ids are reused. 
 from __future__ import annotations
 
 import collections
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+import itertools
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from .._records.model import LAUNCH_SPREAD_S, OtherRecord, RecordError, StartRecord
 from .._records.reader import RunFileError, Warn, error_at, find_files, natural_order, read_run_file
+from .launches import Attempt, Launch, attempts_of, is_evident_restart, is_numbered_restart, launches_of
 from .process import Process
+from .wall_clock import remove_jumps
+
+_FULL_PART_LENGTH = 16 * 10**6  # characters; the writer closes a part at 16 MiB
 
 
 class Run(NamedTuple):
-    """The processes of one job, with its restarts, in order of their start."""
+    """One job, with its restarts. Its times are steady, and leave out the wait between two launches."""
 
-    processes: list[Process]
+    launches: list[Launch]
+    attempts: list[Attempt]
     path: Path  # the first of the paths given that has some of it
+    may_be_an_attempt: bool  # of one job with another run, for which there is too little evidence
+
+    @property
+    def processes(self) -> list[Process]:
+        return [process for launch in self.launches for process in launch.processes]
 
 
 def read_runs(paths: Sequence[Path], warn: Warn, *, detailed: bool = True) -> list[Run]:
@@ -32,8 +43,12 @@ def read_runs(paths: Sequence[Path], warn: Warn, *, detailed: bool = True) -> li
     for position, path in enumerate(paths):
         if position not in collector.positions_with_a_start:
             raise RunFileError(f"{path}: holds no run, since it has no session_start record")
-    runs = [(min(map(collector.positions.__getitem__, run)), run) for run in _group(collector.positions)]
-    return [Run(run, paths[position]) for position, run in sorted(runs, key=lambda one: (one[0], one[1][0].start))]
+    remove_jumps(collector.positions)
+    runs = []
+    for launches, is_doubtful in _group(collector.positions):
+        position = min(collector.positions[process] for launch in launches for process in launch.processes)
+        runs.append((position, Run(launches, attempts_of(launches), paths[position], is_doubtful)))
+    return [run for _, run in sorted(runs, key=lambda one: (one[0], one[1].launches[0].start))]
 
 
 class _Collector:
@@ -50,20 +65,26 @@ class _Collector:
     def add_file(self, file: Path, position: int) -> None:
         """Take in the records of one file."""
         writers: dict[Hashable, Process] = {}
-        for line, record, _ in read_run_file(file, self._warn):
+        part_of, length = None, 0
+        for line, record, text in read_run_file(file, self._warn):
             key = record.process or (record.run_id,)
+            length += len(text)
             try:
                 if isinstance(record, StartRecord):
-                    writers[key] = self._begin(record, file, position)
+                    writers[key] = self._begin(Process(record, file, line, detailed=self._detailed), position)
+                    part_of = writers[key] if record.part and line == 1 else None
                 elif writer := writers.get(key):
                     writer.add(record)
                 elif not isinstance(record, OtherRecord):
-                    raise RecordError(f"this {record.type} record has no session_start before it")
+                    raise RecordError(
+                        f"this {record.type} record has no session_start before it, so earlier records are missing"
+                    )
             except RecordError as error:
                 raise error_at(file, line, error) from None
+        if part_of:
+            part_of.last_part_is_closed, part_of.last_part_is_full = file.suffix == ".gz", length >= _FULL_PART_LENGTH
 
-    def _begin(self, start: StartRecord, file: Path, position: int) -> Process:
-        process = Process(start, file, detailed=self._detailed)
+    def _begin(self, process: Process, position: int) -> Process:
         if process.id:
             process = self._join_parts(process, position)
         self.positions.setdefault(process, position)
@@ -72,28 +93,62 @@ class _Collector:
 
     def _join_parts(self, new: Process, position: int) -> Process:
         """Return the process that `new` is a later part of, else `new`."""
-        copies = self._by_id[new.run_id, new.id]
-        earlier = [process for process in reversed(copies) if process.part < new.part] if new.part > 1 else []
+        copies, (part,) = self._by_id[new.run_id, new.id], new.parts
+        earlier = [process for process in reversed(copies) if process.parts[-1] < part] if part > 1 else []
         process = max(earlier, key=lambda process: self.positions[process] == position, default=new)
-        if new.part != (process.part + 1 if earlier else 1):
-            self._warn(f"{new.file}: part {new.part - 1} of this process is missing, so its steps are left out")
-        if not earlier:
+        if part != (process.parts[-1] + 1 if earlier else 1):
+            self._warn(f"{new.file}: part {part - 1} of this process is missing, so its steps are left out")
+        if earlier:
+            process.parts.append(part)
+        else:
             copies.append(new)
-        process.part = new.part
         return process
 
 
-def _group(positions: Mapping[Process, int]) -> list[list[Process]]:
-    """Sort processes into runs: by run id, by which copy and which concurrent job they are of, and then by time."""
+def _group(positions: Mapping[Process, int]) -> Iterator[tuple[list[Launch], bool]]:
+    """Yield the launches of each run, and whether it may be an attempt of a run beside it."""
     jobs = _number_concurrent_jobs(positions)
-    groups: dict[Hashable, list[Process]] = collections.defaultdict(list)
+    groups: dict[Hashable, dict[int, list[Process]]] = collections.defaultdict(dict)
     found_in: dict[Hashable, set[int]] = collections.defaultdict(set)
     for process in sorted(positions, key=positions.__getitem__):
         # A process that another path has already given is part of a copy of its run.
         copies = found_in[process.run_id, process.id or (process.hostname, process.start, *process.gpus.values())]
         copies.add(positions[process])
-        groups[process.run_id, len(copies), jobs.get(process.owner_span_id, 0)].append(process)
-    return [run for processes in groups.values() for run in _split_by_time(processes)]
+        groups[process.run_id, len(copies)].setdefault(jobs.get(process.owner_span_id, 0), []).append(process)
+    for by_job in groups.values():
+        numbered = [run for processes in by_job.values() for run in _join_numbered_restarts(launches_of(processes))]
+        runs: list[list[Launch]] = []
+        for run in sorted(numbered, key=lambda run: run[0].start):
+            if runs and is_evident_restart(runs[-1][-1], run[0]):
+                runs[-1] += run
+            else:
+                runs.append(run)
+        doubts = [False, *(_may_restart(one[-1], later[0]) for one, later in itertools.pairwise(runs)), False]
+        yield from zip(runs, map(any, itertools.pairwise(doubts)), strict=True)
+
+
+def _join_numbered_restarts(launches: Sequence[Launch]) -> list[list[Launch]]:
+    """A batch script may run several commands under one id, and each of them again when it is requeued."""
+    runs: list[list[Launch]] = []
+    by_command: dict[tuple[str, ...], list[Launch]] = {}
+    for launch in launches:
+        command = tuple(launch.first.command)
+        run = by_command.get(command) or (runs[-1] if runs else None)
+        if not (run and is_numbered_restart(run[-1], launch)):
+            runs.append(run := [])
+        run.append(launch)
+        by_command[command] = run
+    return runs
+
+
+def _may_restart(earlier: Launch, later: Launch) -> bool:
+    one, other = earlier.first, later.first
+    is_alike = (one.command, one.labels) == (other.command, other.labels)
+    return (
+        is_alike
+        and later.start > earlier.end - LAUNCH_SPREAD_S
+        and (earlier.was_cut_short or one.output == other.output)
+    )
 
 
 def _number_concurrent_jobs(positions: Mapping[Process, int]) -> dict[str | None, int]:
@@ -108,48 +163,3 @@ def _number_concurrent_jobs(positions: Mapping[Process, int]) -> dict[str | None
             seen = paths[process.run_id, process.hostname, process.attempt]
             jobs[process.owner_span_id] = seen.setdefault(position, len(seen))
     return jobs
-
-
-def _split_by_time(processes: Iterable[Process]) -> list[list[Process]]:
-    """Split processes of one run id into the runs that used it one after another."""
-    runs: list[_GrowingRun] = []
-    by_owner: dict[str, _GrowingRun] = {}
-    for process in sorted(processes, key=lambda process: (process.start, not process.is_owner)):
-        run = None if process.is_owner else by_owner.get(process.owner_span_id or "")
-        if run is None:
-            if not runs or not runs[-1].is_continued_by(process):
-                runs.append(_GrowingRun())
-            run = runs[-1]
-        run.add(process)
-        if process.owner_span_id:
-            by_owner[process.owner_span_id] = run
-    return [run.processes for run in runs]
-
-
-class _GrowingRun:
-    """A run to which processes are added in order of their start."""
-
-    def __init__(self) -> None:
-        self.processes: list[Process] = []
-        self._by_host: dict[str, list[Process]] = collections.defaultdict(list)
-        self._attempt = 0
-
-    def add(self, process: Process) -> None:
-        """Add the next process."""
-        self.processes.append(process)
-        self._by_host[process.hostname].append(process)
-        self._attempt = max(self._attempt, process.attempt)
-
-    def is_continued_by(self, new: Process) -> bool:
-        """Say whether the next process belongs to this run."""
-        on_its_host = self._by_host[new.hostname]
-        if new.attempt > self._attempt or any(_overlap(other, new) for other in on_its_host):
-            return True
-        # Its host is done with this run, even if a slower one is not.
-        if any(other.attempt >= new.attempt and not other.is_peer_of(new) for other in on_its_host):
-            return False
-        return any(_overlap(other, new) or new.start - other.start < LAUNCH_SPREAD_S for other in self.processes)
-
-
-def _overlap(earlier: Process, later: Process) -> bool:
-    return later.start < earlier.end or later.start == earlier.start

@@ -17,6 +17,7 @@ from .process import Process
 class Stretch(NamedTuple):
     """A part of a run in which some processes stepped side by side, such as the ranks of one attempt."""
 
+    attempt: int  # its position among the run's
     ranks: list[Process]  # the first has the most steps
     rows: array[int]  # the first's records that have an entry in the series
     counted_j: dict[Process, float]  # what each adds to the series' total
@@ -29,7 +30,6 @@ class StepSeries:
 
     total_steps: int = 0  # with warm-ups, and steps whose energy is unknown
     total_j: float = 0.0  # all that any rank measured, without warm-ups
-    measured_from: float = math.inf
     gpu_keys: set[str] = field(default_factory=set)
     # One entry for each record that every rank measured.
     counts: array[int] = field(default_factory=lambda: array("q"))
@@ -49,11 +49,12 @@ class StepSeries:
         return joules / sum(self.counts) if joules else None  # nothing but 0 J is a sensor that does not work
 
 
-def merge_steps(processes: Sequence[Process]) -> StepSeries:
-    """Merge the step records of a run's processes into one series."""
+def merge_steps(attempts: Sequence[Sequence[Process]]) -> StepSeries:
+    """Merge the step records of each attempt's processes into one series."""
     series = StepSeries()
-    for ranks in _stretches(processes):
-        _add_stretch(series, ranks)
+    for attempt, processes in enumerate(attempts):
+        for ranks in _stretches(processes):
+            _add_stretch(series, attempt, ranks)
     return series
 
 
@@ -69,20 +70,17 @@ def _stretches(processes: Sequence[Process]) -> list[list[Process]]:
 
 
 def _steps_beside(new: Process, others: Sequence[Process]) -> bool:
-    if new.attempt != others[0].attempt:
-        return False
     return any(new.steps.start < other.steps.end for other in others) or (
         new.steps.start - others[0].steps.start < LAUNCH_SPREAD_S and all(new.is_peer_of(one) for one in others)
     )
 
 
-def _add_stretch(series: StepSeries, ranks: list[Process]) -> None:
+def _add_stretch(series: StepSeries, attempt: int, ranks: list[Process]) -> None:
     """Extend the series by the records of the rank with the most steps, with the other ranks' energy added to each."""
-    ranks = sorted(ranks, key=lambda rank: (sum(rank.steps.counts), len(rank.steps.counts)), reverse=True)
+    ranks = sorted(ranks, key=lambda rank: (rank.steps.total, len(rank.steps.counts)), reverse=True)
     counts = ranks[0].steps.counts
     series.total_steps += sum(counts)
-    series.measured_from = min(series.measured_from, ranks[0].steps.measured_from)
-    series.stretches.append(stretch := Stretch(ranks, array("I"), {}, []))
+    series.stretches.append(stretch := Stretch(attempt, ranks, array("I"), {}, []))
     rank_columns = []
     for rank, own_gpus in _assign_gpus(ranks).items():
         energy_j = _own_energy(rank, own_gpus)

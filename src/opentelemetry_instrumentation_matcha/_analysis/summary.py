@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import collections
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from .._records.reader import Warn
-from .process import GpuTotal, Process
+from .attempts import AttemptSummary, summarize_attempts
+from .missing import Missing, missing_from
+from .process import Process
 from .runs import Run, read_runs
 from .step_series import StepSeries, merge_steps
+from .total import Interval, RunTotal
 
 # Steps and totals are measured separately, so the steps may come out a little higher. Beyond this, one is wrong.
 _MOST_STEP_EXCESS = 0.02
-
-Interval = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -52,10 +51,25 @@ class RunSummary:
     energy_per_step_j: float | None
     split: Split | None
     metric_medians: dict[str, float]
+    attempts: list[AttemptSummary]
+    may_be_an_attempt: bool
+    missing: list[Missing]
+    clock_jumps: int
+
+    @property
+    def lacks_steps(self) -> bool:
+        """Whether the records of some of its steps are missing."""
+        return any(one.kind in ("start", "middle", "end", "attempts") for one in self.missing)
+
+    @property
+    def missing_ranks(self) -> set[range]:
+        """The ranks whose energy its steps lack. Runs that lack the same can still be compared."""
+        return {numbers for one in self.missing if one.kind == "ranks" for numbers in one.numbers}
 
     @property
     def total_is_lower_bound(self) -> bool:
-        return self.total_energy_j is not None and (self.total_has_gaps or not self.finished)
+        lacks_records = any(one.lowers_total for one in self.missing)
+        return self.total_energy_j is not None and (self.total_has_gaps or not self.finished or lacks_records)
 
 
 def summarize_runs(paths: Sequence[Path], warn: Warn) -> list[RunSummary]:
@@ -67,7 +81,8 @@ def summarize(run: Run) -> RunSummary:
     """Work out the figures of one run."""
     processes = run.processes
     medians = _metric_medians(processes)  # first, so that its sorting and the series are not in memory at once
-    total, steps = RunTotal(processes), merge_steps(processes)
+    total, steps = RunTotal(run.launches), merge_steps([attempt.processes for attempt in run.attempts])
+    missing = missing_from(run.attempts)
     return RunSummary(
         path=run.path,
         file=processes[0].file,
@@ -85,145 +100,13 @@ def summarize(run: Run) -> RunSummary:
         peak_power_w=total.peak_power_w,
         steps=steps,
         energy_per_step_j=steps.energy_per_step_j,
-        split=_split(total, steps),
+        split=_split(total, steps, _startup_j(run, total, steps, missing)),
         metric_medians=medians,
+        attempts=summarize_attempts(run.attempts, total, steps),
+        may_be_an_attempt=run.may_be_an_attempt,
+        missing=missing,
+        clock_jumps=max(len(process.jumps) for process in processes),
     )
-
-
-class _GpuUse(NamedTuple):
-    """What one process says that one GPU used."""
-
-    process: Process
-    interval: Interval
-    energy_j: float
-    peak_power_w: float | None
-
-
-class RunTotal:
-    """A run's total energy: the sum over its processes, with each GPU counted once."""
-
-    def __init__(self, processes: Sequence[Process]) -> None:
-        # Descendants report only steps, which stand in for the total if their owner's file is missing.
-        hosts_with_owner = {process.hostname for process in processes if process.is_owner}
-        self._reporters = [one for one in processes if one.is_owner or one.hostname not in hosts_with_owner]
-        self._only_total = self._reporters[0].total if len(self._reporters) == 1 else None
-        self._uses: dict[str, list[_GpuUse]] = collections.defaultdict(list)
-        for process in self._reporters:
-            for key, use in _gpu_uses(process):
-                self._uses[key].append(use)
-        self.counted_j: dict[Process, float] = collections.defaultdict(float)  # what each adds to the total
-        self.gpu_energy_j = {key: self._count_once(uses) for key, uses in self._uses.items()}
-
-    @property
-    def energy_j(self) -> float | None:
-        return math.fsum(self.counted_j.values()) or None
-
-    @property
-    def finished(self) -> bool:
-        return all(process.finished for process in self._reporters)
-
-    @property
-    def duration_s(self) -> float | None:
-        """The time that any of its processes ran, which leaves out the wait before a restart."""
-        origin = self._reporters[0].start  # small numbers keep a recorded duration exact
-        spans = [(one.start - origin, one.start - origin + _duration_s(one)) for one in self._reporters]
-        return round(_length(spans), 6) or None
-
-    @property
-    def is_from_steps(self) -> bool:
-        """Whether some process has no total, so that the sum of its steps stands in."""
-        return any(not process.total for process in self.counted_j)
-
-    @property
-    def has_gaps(self) -> bool:
-        """Whether a GPU went unmeasured for some or all of the run."""
-        return any(
-            (process.total and process.total.incomplete)
-            or any(gpu.key not in self._uses for gpu in process.gpus.values())
-            for process in self._reporters
-        )
-
-    @property
-    def avg_power_w(self) -> float | None:
-        joules, duration_s = self.energy_j, self.duration_s
-        if not joules or not duration_s or self.is_from_steps or self.has_gaps:
-            return None
-        return (self._only_total and self._only_total.avg_power_w) or joules / duration_s
-
-    @property
-    def peak_power_w(self) -> float | None:
-        """The sum of each GPU's peak, in the attempt where that is highest."""
-        if self._only_total and self._only_total.peak_power_w:
-            return self._only_total.peak_power_w
-        peaks: dict[int, dict[str, float]] = collections.defaultdict(dict)
-        for key, uses in self._uses.items():
-            for process, _, _, peak_w in uses:
-                if not peak_w:
-                    return None
-                peaks[process.attempt][key] = max(peak_w, peaks[process.attempt].get(key, 0.0))
-        return max((sum(by_gpu.values()) for by_gpu in peaks.values()), default=None)
-
-    def peak_power_of(self, gpu_key: str) -> float | None:
-        """Return the highest power that any process saw on one GPU."""
-        return max((use.peak_power_w or 0.0 for use in self._uses.get(gpu_key, ())), default=0.0) or None
-
-    def energy_until(self, time: float) -> float | None:
-        """Estimate what the run had used when steps began, or None if that is unknown for some process."""
-        joules = 0.0
-        for process, counted_j in self.counted_j.items():
-            so_far_j = process.energy_until(time)
-            if so_far_j is None or not process.total or not process.total.energy_j:
-                return None
-            joules += so_far_j * counted_j / process.total.energy_j
-        return joules
-
-    def _count_once(self, uses: list[_GpuUse]) -> float:
-        """Return a GPU's energy: its longest use in full, and of each other the share of time not yet covered."""
-        covered: list[Interval] = []
-        gpu_j = 0.0
-        for process, (start, end), joules, _ in sorted(uses, key=lambda use: use.interval[0] - use.interval[1]):
-            if covered:
-                joules *= (_length([*covered, (start, end)]) - _length(covered)) / (end - start) if end > start else 0
-            covered.append((start, end))
-            if joules:
-                self.counted_j[process] += joules
-                gpu_j += joules
-        return gpu_j
-
-
-def _duration_s(process: Process) -> float:
-    return process.total.duration_s if process.total else process.end - process.start
-
-
-def _gpu_uses(process: Process) -> Iterable[tuple[str, _GpuUse]]:
-    """Yield the process's total GPU by GPU, with each one's key."""
-    if process.total:
-        joules, gpus = process.total.energy_j, process.total.gpus
-        start, end = process.start, process.start + process.total.duration_s
-    else:
-        log = process.steps
-        joules = math.fsum(filter(math.isfinite, log.energy_j))
-        sums = {index: sum(filter(math.isfinite, column)) for index, column in log.gpu_energy_j.by_index().items()}
-        gpus = {index: GpuTotal(gpu_j) for index, gpu_j in sums.items() if gpu_j}
-        start, end = log.measured_from, log.end
-    if not joules:
-        return
-    gpus = gpus or dict.fromkeys(process.gpus or [0], GpuTotal(1.0))
-    listed_j = sum(gpu.energy_j for gpu in gpus.values())
-    for index, gpu in gpus.items():
-        # A process that took a GPU over from another has measured it for less than its own life.
-        since = max(start, end - gpu.energy_j / gpu.avg_power_w) if process.id and gpu.avg_power_w else start
-        use = _GpuUse(process, (since, end), joules * (gpu.energy_j / listed_j), gpu.peak_power_w)
-        yield process.gpu_key(index), use
-
-
-def _length(intervals: Iterable[Interval]) -> float:
-    """Return the length of their union."""
-    length, reached = 0.0, -math.inf
-    for start, end in sorted(intervals):
-        length += max(0.0, end - max(start, reached))
-        reached = max(reached, end)
-    return length
 
 
 def _energy_source(processes: Sequence[Process]) -> str | None:
@@ -232,14 +115,33 @@ def _energy_source(processes: Sequence[Process]) -> str | None:
     return next((weak for weak in ("simulated", "polled") if weak in sources), sources[0])
 
 
-def _split(total: RunTotal, steps: StepSeries) -> Split | None:
+def startups(run: Run, steps: StepSeries) -> list[Interval]:
+    """Return the time before the first measured step of each attempt that has one."""
+    begun = {
+        one.attempt: time for one in reversed(steps.stretches) if (time := one.ranks[0].steps.measured_from) < math.inf
+    }
+    return [(run.attempts[position].start, time) for position, time in sorted(begun.items())]
+
+
+def _startup_j(run: Run, total: RunTotal, steps: StepSeries, missing: Sequence[Missing]) -> float | None:
+    leads = {stretch.ranks[0] for stretch in steps.stretches}
+    if any(one.kind == "start" and one.process in leads for one in missing):  # its first steps would count as start-up
+        return None
+    joules = 0.0
+    for start, end in startups(run, steps):
+        if (until_j := total.energy_until(end)) is None:
+            return None
+        joules += max(0.0, until_j - total.energy_before(start))
+    return joules
+
+
+def _split(total: RunTotal, steps: StepSeries, startup_j: float | None) -> Split | None:
     """Divide the total into start-up, steps and the rest, unless the figures are missing or contradict each other."""
     total_j, steps_j = total.energy_j, steps.total_j
     if not total_j or not steps_j or total.is_from_steps:
         return None
     if total.finished and steps_j > total_j * (1 + _MOST_STEP_EXCESS):
         return None
-    startup_j = total.energy_until(steps.measured_from)
     # A killed run's last steps may lie beyond its last running total.
     steps_j = max(0.0, min(steps_j, total_j if total.finished else total_j - (startup_j or 0.0)))
     if startup_j is not None:  # being interpolated, it gives way to the steps

@@ -11,6 +11,7 @@ import json
 import math
 import os
 import stat
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -45,6 +46,7 @@ _FINGERPRINT_BYTES = 256  # enough for the first record's time and run id, which
 _MOST_PROCESSES = 4096  # keeps memory flat in a folder that many runs write to
 _KEPT_STEPS = 300  # ranks write theirs up to five seconds apart, and at most 50 a second
 _SILENCE_S = 15.0  # three times the longest that a running job holds a record back
+_JUMP_S = 90.0  # of the wall clock; no record is held back this long, so a process's times go back no further
 
 
 # Reading the files
@@ -90,8 +92,8 @@ class Follower:
                     written_at[file] = file.stat().st_mtime
         except RunFileError as error:
             return str(error)
-        since = max(written_at.values(), default=0.0) - _RECENT_S
-        recent = [file for file, time in written_at.items() if time >= since]
+        since = min(max(written_at.values(), default=0.0), time.time()) - _RECENT_S  # the clock may have been set back
+        recent = [file for file, written in written_at.items() if written >= since]
         if len(recent) > _MOST_FILES:
             return f"{self._path}: over {_MOST_FILES:,} files are in use, which is too many to follow"
         self._tails = {file: self._tails.get(file) or _Tail(file, self._progress) for file in recent}
@@ -199,22 +201,33 @@ class _Step(NamedTuple):
 class _Process:
     """What one process of a run has written."""
 
-    def __init__(self, file: Path, time: float) -> None:
-        self.file = file
-        self.began = self.wrote_at = time
+    def __init__(self, run_id: str, file: Path, began: float) -> None:
+        self.run_id, self.file = run_id, file
+        self.began = self.wrote_at = began
+        self.clock_offset_s = 0.0  # how far its wall clock has jumped since it began
+        self._is_live = False  # whether it has been read from a file that is not gzipped
         self.hostname: str | None = None  # until its first record has been seen
         self.gpu_keys: dict[int, str] = {}  # by index
         self.is_first_on_host = self.has_totals = self.finished = False
         self.steps: collections.deque[_Step] = collections.deque(maxlen=_KEPT_STEPS)
         self._repeats: collections.deque[_Step] = collections.deque(maxlen=_KEPT_STEPS)  # not yet added to a step
 
-    def add(self, record: Record) -> None:
+    def add(self, record: Record, file: Path) -> None:
         """Take in one of its records."""
-        self.wrote_at = max(self.wrote_at, record.time_s)
+        self._is_live |= file.suffix != ".gz"
+        may_be_old = self._is_live and file.suffix == ".gz"  # a part is read again once it is gzipped
+        is_stamped_now = isinstance(record, StepRecord | EnergyRecord | SessionEndRecord) and not may_be_old
+        is_set_back = is_stamped_now and record.time_s < self.wrote_at - _JUMP_S
+        self.wrote_at = record.time_s if is_set_back else max(self.wrote_at, record.time_s)
+        if is_stamped_now and isinstance(record, EnergyRecord) and record.duration_s and self.hostname is not None:
+            offset_s = record.time_s - record.duration_s - self.began
+            self.clock_offset_s = offset_s if abs(offset_s) > _SILENCE_S else 0.0
         if isinstance(record, StepRecord) and record.step is not None:
             duration_s = max(record.duration_s or 0.0, 0.0)  # a job can end a span of its own before its start
             joules, metrics = self._joules(record), record.train_metrics or {}
-            self._add_step(_Step(record.step, record.step_count, record.time_s, duration_s, joules, metrics))
+            step = _Step(record.step, record.step_count, record.time_s, duration_s, joules, metrics)
+            if not self._has(step, may_be_old=may_be_old):
+                self._add_step(step)
         elif isinstance(record, StartRecord):
             self.began, self.hostname = record.time_s, record.hostname or ""
             self.is_first_on_host = isinstance(record, SessionStartRecord)
@@ -235,10 +248,15 @@ class _Process:
         joules = listed or dict.fromkeys(indices, (record.energy_j or 0.0) / len(indices))
         return dict.fromkeys(joules, 0.0) if record.warmup or record.incomplete else joules
 
+    def _has(self, step: _Step, *, may_be_old: bool) -> bool:
+        """Say whether a step is being read again. An earlier time alone may only show that the clock was set back."""
+        if not self.steps:
+            return False
+        last = self.steps[-1]
+        return (step.end, step.number) <= (last.end, last.number) and (may_be_old or step.number <= last.number)
+
     def _add_step(self, step: _Step) -> None:
         """Keep a step. As in `matcha diff`, usematcha's record of a repeated line counts towards the next."""
-        if self.steps and (step.end, step.number) <= (self.steps[-1].end, self.steps[-1].number):
-            return  # it is being read again, as a part is once it is gzipped
         if not step.size:
             self._repeats.append(step)
             return
@@ -254,6 +272,7 @@ class _Progress:
 
     def __init__(self) -> None:
         self._processes: dict[tuple[str, str], _Process] = {}  # by run and process id
+        self._offsets_s: dict[tuple[str, str | None], float] = {}  # of the clocks that have jumped, by run and host
 
     def add(self, record: Record, file: Path) -> None:
         """Take in a record from a file. Raises RecordError if it has no time."""
@@ -262,8 +281,8 @@ class _Progress:
         key = (record.run_id or "", record.process or str(file))
         is_usematcha_start = not record.process and isinstance(record, SessionStartRecord)
         if key not in self._processes or is_usematcha_start:
-            self._processes[key] = _Process(file, record.time_s)
-        self._processes[key].add(record)
+            self._processes[key] = _Process(key[0], file, record.time_s)
+        self._processes[key].add(record, file)
         if len(self._processes) > _MOST_PROCESSES:
             del self._processes[min(self._processes, key=lambda key: self._processes[key].wrote_at)]
 
@@ -275,30 +294,40 @@ class _Progress:
         """Describe the latest run as it stands at a Unix time."""
         if not self._processes:
             return Run()
+        owners = (process for process in self._processes.values() if process.has_totals)
+        self._offsets_s = {(process.run_id, process.hostname): process.clock_offset_s for process in owners}
         run_id, processes = self._latest_run()
-        age_s = max(0.0, now - max(process.wrote_at for process in processes))
-        owners = [process for process in processes if process.has_totals]
+        stamps = [one for process in processes for one in (process.wrote_at, self._steady(process, process.wrote_at))]
+        # Our own clock may or may not have jumped with a host's.
+        age_s = max(0.0, now - max((stamp for stamp in stamps if stamp < now + _JUMP_S), default=now))
+        reporters = [process for process in processes if process.has_totals]
         stepping = [process for process in processes if process.steps]
         silence_s = _SILENCE_S + 2 * max((process.steps[-1].duration_s for process in stepping), default=0.0)
-        is_finished = owners and all(owner.finished for owner in owners)
+        is_finished = reporters and all(process.finished for process in reporters)
         run = Run("finished" if is_finished else "silent" if age_s > silence_s else "running", None, run_id, age_s)
         if not stepping:
             return run
-        latest = max((process.steps[-1] for process in stepping), key=lambda step: step.end)
-        still_stepping = [process for process in stepping if process.steps[-1].end >= latest.end - silence_s]
-        return _with_step_figures(run._replace(step=latest.number), still_stepping)
+        ends = {process: self._steady(process, process.steps[-1].end) for process in stepping}
+        latest = max(ends, key=ends.__getitem__)
+        still_stepping = [process for process in stepping if ends[process] >= ends[latest] - silence_s]
+        return _with_step_figures(run._replace(step=latest.steps[-1].number), still_stepping)
+
+    def _steady(self, process: _Process, stamp: float) -> float:
+        """Return one of a process's latest times as it would be had its host's clock not jumped."""
+        return stamp - self._offsets_s.get((process.run_id, process.hostname), 0.0)
 
     def _latest_run(self) -> tuple[str, list[_Process]]:
         """Choose, of runs that write side by side, the one that began last, so that the screen keeps to one."""
         runs: dict[str, list[_Process]] = collections.defaultdict(list)
         for (run_id, _), process in self._processes.items():
             runs[run_id].append(process)
-        newest = max(process.wrote_at for process in self._processes.values())
-        current = [run_id for run_id, its in runs.items() if max(p.wrote_at for p in its) >= newest - _SILENCE_S]
+        wrote_at = {process: self._steady(process, process.wrote_at) for process in self._processes.values()}
+        since = max(wrote_at.values()) - _SILENCE_S
+        current = [run_id for run_id, its in runs.items() if max(wrote_at[process] for process in its) >= since]
         run_id = max(current, key=lambda run_id: max(process.began for process in runs[run_id]))
         # Ids are reused and jobs restarted, so only the processes of the latest launch count.
         launch = max((process.began for process in runs[run_id] if process.is_first_on_host), default=-math.inf)
-        return run_id, [process for process in runs[run_id] if process.wrote_at > launch or process.began >= launch]
+        return run_id, [process for process in runs[run_id] if wrote_at[process] > launch or process.began >= launch]
 
 
 def _with_step_figures(run: Run, stepping: Sequence[_Process]) -> Run:

@@ -11,9 +11,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from .._analysis.attempts import AttemptSummary
 from .._analysis.comparison import BATCHES, MIN_STEPS, Change, percent_change
 from .._analysis.summary import RunSummary, Split
 from . import figures
+from .caveats import caveats, describe_missing, ending
 from .document import Block, Lines
 from .figures import AT_LEAST, UNKNOWN, or_unknown
 
@@ -75,6 +77,10 @@ def run_fields(name: str, run: RunSummary) -> dict[str, object]:
         "rest_energy_j": tidy(split.rest_j if split else None),
         "train_metrics": {name: float(f"{median:.15g}") for name, median in run.metric_medians.items()},
         "max_gpu_deviation_pct": tidy(None if deviation is None else round(deviation * 100, 3)),
+        "attempts": list(map(_attempt_fields, run.attempts)),
+        "may_be_an_attempt": run.may_be_an_attempt,
+        "missing_records": [{"kind": one.kind, "text": describe_missing(one)} for one in run.missing],
+        "clock_jumps": run.clock_jumps,
     }
 
 
@@ -83,21 +89,19 @@ def tidy(value: float | None) -> float | None:
     return None if value is None else round(float(value), 6)
 
 
-def caveats(run: RunSummary) -> Iterator[str]:
-    """Yields what a reader should know before trusting a run's figures."""
-    if run.energy_source == "simulated":
-        yield "its energy is simulated, not measured"
-    if not run.finished:
-        basis = "the sum of its steps" if run.total_is_from_steps else "the last one recorded"
-        yield "killed or still running" + (f"; its total is {basis}, a lower bound" if run.total_energy_j else "")
-        if run.split:
-            yield "steps that it had not yet written count as outside steps"
-    if run.total_energy_j is None:
-        yield "its total energy was not measured"
-    elif run.total_has_gaps:
-        yield "a GPU went unmeasured for some or all of the run, so its total is a lower bound"
-    if 0 < len(run.steps.gpu_keys) < len(run.gpu_names):
-        yield f"its steps were measured on {len(run.steps.gpu_keys)} of its {len(run.gpu_names)} GPUs"
+def _attempt_fields(attempt: AttemptSummary) -> dict[str, object]:
+    return {
+        "attempt": attempt.number,
+        "started_at": figures.utc(attempt.started_at).isoformat(timespec="seconds").replace("+00:00", "Z"),
+        "hostnames": attempt.hostnames,
+        "energy_j": tidy(attempt.energy_j),
+        "duration_s": tidy(attempt.duration_s),
+        "total_steps": attempt.total_steps,
+        "repeated_steps": attempt.repeated_steps,
+        "ending": attempt.ending,
+        "ended_by": attempt.ended_by,
+        "exit_code": attempt.exit_code,
+    }
 
 
 def _change_fields(change: Change) -> dict[str, object]:
@@ -123,8 +127,8 @@ def _side_by_side(runs: Mapping[str, RunSummary]) -> list[str]:
         _pair_row("  (Wh)", _totals(pair, per=3600), 3, " Wh"),
         _pair_row("avg power", [_Figure(run.avg_power_w) for run in pair], 0, " W"),
         _pair_row("peak power", [_Figure(run.peak_power_w) for run in pair], 0, " W"),
-        _pair_row("total steps", [_Figure(run.steps.total_steps) for run in pair], 0),
-        _pair_row("energy/step", [_Figure(run.energy_per_step_j) for run in pair], 1, " J"),
+        _pair_row("total steps", _step_counts(pair), 0),
+        _pair_row("energy/step", _per_step(pair), 1, " J"),
     ]
     medians = [_pair_row(label, values, 3) for label, values in _medians(pair)]
     rows += _section("train metrics (median across steps):", medians)
@@ -135,7 +139,8 @@ def _side_by_side(runs: Mapping[str, RunSummary]) -> list[str]:
     rows += _section("where the energy went:", [_pair_row(label, parts, 0, " J") for label, parts in _split(pair)])
     if (change := Change.between(*pair)).energy_per_step_pct is not None:
         rows += ["", _verdict(change)]
-    return _lay_out(rows, _PAIR_WIDTHS) + _notes(dict(zip(("baseline", "candidate"), pair, strict=True)))
+    by_role = dict(zip(("baseline", "candidate"), pair, strict=True))
+    return _lay_out(rows, _PAIR_WIDTHS) + _attempts(by_role) + _notes(by_role)
 
 
 def _sweep(runs: Mapping[str, RunSummary]) -> list[str]:
@@ -150,8 +155,8 @@ def _sweep(runs: Mapping[str, RunSummary]) -> list[str]:
         _sweep_row("total energy (Wh)", _totals(every, per=3600), 2, min),
         _sweep_row("avg power (W)", [_Figure(run.avg_power_w) for run in every], 0, min),
         _sweep_row("peak power (W)", [_Figure(run.peak_power_w) for run in every], 0, min),
-        _sweep_row("total steps", [_Figure(run.steps.total_steps) for run in every], 0, max),
-        _sweep_row("energy/step (J)", [_Figure(run.energy_per_step_j) for run in every], 1, min),
+        _sweep_row("total steps", _step_counts(every), 0, max),
+        _sweep_row("energy/step (J)", _per_step(every), 1, min),
     ]
     medians = [_sweep_row(label, values, 3, _best_metric(label)) for label, values in _medians(every)]
     rows += _section("train metrics (median):", medians)
@@ -162,7 +167,13 @@ def _sweep(runs: Mapping[str, RunSummary]) -> list[str]:
     columns = zip(header, *(row for row in rows if isinstance(row, list)), strict=True)
     widths = [max(map(len, column)) + _SWEEP_GAP for column in columns]
     widths[0] = max(widths[0], _SWEEP_LABEL_WIDTH + _SWEEP_GAP)
-    return [*_lay_out([header, "-" * sum(widths), *rows], widths), *_notes(runs), "", "* = best in row"]
+    return [
+        *_lay_out([header, "-" * sum(widths), *rows], widths),
+        *_attempts(runs),
+        *_notes(runs),
+        "",
+        "* = best in row",
+    ]
 
 
 def _durations(runs: Sequence[RunSummary]) -> list[_Figure]:
@@ -171,6 +182,15 @@ def _durations(runs: Sequence[RunSummary]) -> list[_Figure]:
 
 def _totals(runs: Sequence[RunSummary], per: float = 1) -> list[_Figure]:
     return [_Figure(run.total_energy_j and run.total_energy_j / per, run.total_is_lower_bound) for run in runs]
+
+
+def _step_counts(runs: Sequence[RunSummary]) -> list[_Figure]:
+    return [_Figure(run.steps.total_steps, run.lacks_steps) for run in runs]
+
+
+def _per_step(runs: Sequence[RunSummary]) -> list[_Figure]:
+    is_comparable = all(run.missing_ranks == runs[0].missing_ranks for run in runs)
+    return [_Figure(run.energy_per_step_j, bool(run.missing_ranks) and not is_comparable) for run in runs]
 
 
 def _medians(runs: Sequence[RunSummary]) -> Iterator[tuple[str, list[_Figure]]]:
@@ -249,6 +269,24 @@ def _verdict(change: Change) -> str:
         return f"{opening}, with too few steps to tell (it takes {MIN_STEPS} steps in {BATCHES} records)"
     finding = "stands out from" if change.stands_out else "is within"
     return f"{opening}, which {finding} the step-to-step noise of ±{change.noise_pct:.1f}%"
+
+
+def _attempts(runs: Mapping[str, RunSummary]) -> list[str]:
+    lines = [
+        f"  {or_unknown(name)}, attempt {one.number}: "
+        + ", ".join(
+            [
+                *_texts([_Figure(one.energy_j, one.is_lower_bound)], figures.fixed_energy),
+                *_texts([_Figure(one.duration_s, one.is_lower_bound)], lambda seconds: f"{figures.fixed(seconds, 1)}s"),
+                f"{one.total_steps} steps" + (f" ({one.repeated_steps} repeated)" if one.repeated_steps else ""),
+                ending(one),
+            ]
+        )
+        for name, run in runs.items()
+        if len(run.attempts) > 1
+        for one in run.attempts
+    ]
+    return ["", "attempts:", *lines] if lines else []
 
 
 def _notes(runs: Mapping[str, RunSummary]) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterable, Sequence
+from datetime import datetime, timedelta, timezone
 
 from .._messages import printable
 
@@ -14,6 +15,7 @@ LEVELS = "▁▂▃▄▅▆▇█"
 
 _ENERGY_UNITS = (("GJ", 1e9), ("MJ", 1e6), ("kJ", 1e3))
 _MOST_DECIMALS = 7  # below this a figure is shorter with an exponent
+_LAST_DATE_S = 2.5e11  # datetime ends with the year 9999
 _MOST_PLAIN = 1e15  # above this a float no longer holds every digit
 # What most C++ kernels' names have in common, and which would fill a column.
 _KERNEL_QUALIFIERS = re.compile(r"^void |(?:\(anonymous namespace\)|\b\w{1,40})::(?!operator|\{)")
@@ -150,6 +152,11 @@ def clock_time(seconds: float) -> str:
     minutes, seconds = divmod(math.floor(seconds), 60)
     hours, minutes = divmod(minutes, 60)
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
+
+
+def utc(unix_s: float) -> datetime:
+    """Returns the date of a Unix time, or the nearest that there is."""
+    return datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(seconds=min(max(unix_s, 0), _LAST_DATE_S))
 
 
 def carbon(grams: float) -> str:

@@ -164,9 +164,8 @@ def _outside_steps(report: Report) -> Iterator[Finding]:
     if not run.split or not run.total_energy_j or run.total_has_gaps:  # unmeasured steps look like none
         return
     expected_j = report.warmup_j
-    if not run.finished:
-        last = report.working[-1][1]
-        expected_j += report.joules_until(last + _UNWRITTEN_S) - report.joules_until(last)
+    for last, end in report.unwritten:
+        expected_j += report.joules_until(min(last + _UNWRITTEN_S, end)) - report.joules_until(last)
     outside_j = sum(part.energy_j for part in report.parts if part.is_outside_steps)
     if outside_j - expected_j >= _OUTSIDE_SHARE * run.total_energy_j:
         yield Finding("outside_steps", outside_j / run.total_energy_j, [])

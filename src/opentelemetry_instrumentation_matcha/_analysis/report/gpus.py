@@ -11,8 +11,9 @@ from dataclasses import dataclass
 
 from ..peers import IDLE_UTILIZATION, median_gpu
 from ..process import GpuState, Process
+from ..runs import Run
 from ..step_series import StepSeries
-from ..summary import Interval, RunTotal
+from ..total import Interval, RunTotal, at_least
 from .series import GpuPower, power_by_gpu
 
 # The manual states these three rules.
@@ -39,7 +40,7 @@ class Readings:
         self.max_temperature_c = max(temperatures, default=None)
         self.power_limit_w = next((state.power_limit_w for state in reversed(states) if state.power_limit_w), None)
 
-        count, silent = sum(state.readings for state in states), sum(len(state.silent_times) for state in states)
+        count, silent = sum(state.readings for state in states), sum(len(state.silent_s) for state in states)
         self.silent_share = silent / count if silent >= max(_SILENT_READINGS, _SILENT_SHARE * count) else 0.0
         throttled = [item for state in states for item in state.throttled.items()]
         self.throttle_reasons = sorted(_FAULTY_THROTTLING & {reason for reasons, _ in throttled for reason in reasons})
@@ -57,6 +58,7 @@ class Gpu:
     index: int
     name: str
     ranks: list[int]
+    launches: frozenset[int]  # the positions of those that used it
     readings: Readings
     power: GpuPower | None  # over time
     energy_j: float | None
@@ -81,18 +83,18 @@ class Rank:
         measured, joules, seconds = 0, 0.0, 0.0
         for process in attempts:
             log = process.steps
-            for count, step_j, step_s in zip(log.counts, log.energy_j, process.step_seconds, strict=True):
+            for count, step_j, step_s in zip(log.counts, log.energy_j, process.steps.seconds, strict=True):
                 if step_j >= 0:
                     measured, joules, seconds = measured + count, joules + step_j, seconds + step_s
         self.rank = rank
         self.hostname = attempts[-1].hostname
         self.gpu_keys = stepping_gpus(attempts[-1])
-        self.steps = sum(sum(process.steps.counts) for process in attempts)
+        self.steps = sum(process.steps.total for process in attempts)
         self.energy_per_step_j = joules / measured if measured and joules else None
         self.seconds_per_step = seconds / measured if measured and seconds else None
 
 
-def working_time(processes: Sequence[Process], steps: StepSeries) -> list[Interval]:
+def working_time(run: Run, steps: StepSeries) -> list[Interval]:
     """Returns when every rank was stepping or, without steps, from the first to the last busy moment of any GPU."""
     windows = []
     for stretch in steps.stretches:
@@ -101,6 +103,10 @@ def working_time(processes: Sequence[Process], steps: StepSeries) -> list[Interv
         windows.append((start, end) if start < end else (logs[0].measured_from, logs[0].end))
     if windows := [(start, end) for start, end in windows if start < end]:
         return windows
+    return [window for launch in run.launches for window in _busy_time(launch.processes)]
+
+
+def _busy_time(processes: Sequence[Process]) -> list[Interval]:
     start, end = math.inf, -math.inf
     for state in (state for process in processes for state in process.states.values()):
         if busy := [time for time, use in zip(state.times, state.utilization, strict=True) if use >= IDLE_UTILIZATION]:
@@ -108,12 +114,15 @@ def working_time(processes: Sequence[Process], steps: StepSeries) -> list[Interv
     return [(start, end)] if start < end else []
 
 
-def gpus_of(
-    processes: Sequence[Process], ranks: Sequence[Rank], total: RunTotal, working: Sequence[Interval]
-) -> list[Gpu]:
+def gpus_of(run: Run, ranks: Sequence[Rank], total: RunTotal, working: Sequence[Interval]) -> list[Gpu]:
     """Lists each GPU of a run once, in order of host and index."""
     states: dict[str, list[GpuState]] = collections.defaultdict(list)
     first_listed: dict[str, tuple[str, int, str]] = {}
+    processes = run.processes
+    launches: dict[str, set[int]] = collections.defaultdict(set)
+    for position, launch in enumerate(run.launches):
+        for key in {gpu.key for process in launch.processes for gpu in process.ever_listed.values()}:
+            launches[key].add(position)
     for process in processes:
         for index, (key, name) in process.ever_listed.items():
             if index in process.states:
@@ -121,6 +130,7 @@ def gpus_of(
             if index in process.gpus or total.gpu_energy_j.get(key):
                 first_listed.setdefault(key, (process.hostname, index, name))
     powers = power_by_gpu(processes)
+    working_w = {key: power.mean_w(working) for key, power in powers.items()}
     has_hosts = len({process.hostname for process in processes}) > 1
     gpus = {
         key: Gpu(
@@ -130,11 +140,12 @@ def gpus_of(
             index=index,
             name=name,
             ranks=[],
+            launches=frozenset(launches[key]),
             readings=Readings(states[key], working),
             power=powers.get(key),
             energy_j=total.gpu_energy_j.get(key) or None,
-            peak_power_w=total.peak_power_of(key),
-            power_w=powers[key].mean_w(working) if key in powers else None,
+            peak_power_w=at_least(total.peak_power_of(key), working_w.get(key)),
+            power_w=working_w.get(key),
         )
         for key, (hostname, index, name) in first_listed.items()
     }
@@ -157,10 +168,10 @@ def _compare(peers: Sequence[Gpu]) -> None:
 
 
 def by_model(gpus: Iterable[Gpu]) -> list[list[Gpu]]:
-    """Groups GPUs by their model, since only those of one model can be compared."""
+    """Groups the GPUs that can be compared: those of one model that ran at the same times."""
     models = collections.defaultdict(list)
     for gpu in gpus:
-        models[gpu.name].append(gpu)
+        models[gpu.name, gpu.launches].append(gpu)
     return list(models.values())
 
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import bisect
 import collections
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, OTHER_PHASES
 from ..process import Process
 from ..summary import RunSummary
+from ..total import Interval
 from .gpus import Gpu
+from .spans import Span, outside_steps
 
 _MOST_NAMES = 8  # in one list of parts; the smaller ones join its remainder
 # The spans that are a kind of part of their own, with that kind and the part's name.
@@ -34,35 +37,27 @@ class Part(NamedTuple):
     @property
     def is_outside_steps(self) -> bool:
         """Whether it was used at other times than the steps, as opposed to in them or beside them."""
-        return self.kind not in ("steps", "stepless_gpus")
+        return self.kind not in ("steps", "stepless_gpus", "missing")
 
 
-class _Span(NamedTuple):
-    """One span's time, and its energy on one GPU."""
-
-    start: float
-    end: float
-    name: str
-    energy_j: float
-
-    @property
-    def middle(self) -> float:
-        return (self.start + self.end) / 2
-
-
-def parts_of(run: RunSummary, processes: Sequence[Process], gpus: Sequence[Gpu]) -> list[Part]:
+def parts_of(
+    run: RunSummary, processes: Sequence[Process], gpus: Sequence[Gpu], startups: Sequence[Interval]
+) -> list[Part]:
     """Splits a run's total as `matcha diff` does, and then names what it can of each part."""
     total_j, split = run.total_energy_j, run.split
     if not total_j:
         return []
     if run.total_is_from_steps:
         return [Part("steps", "steps", total_j, _phases(run, total_j))]
-    outside = _outside_steps(run, processes)
+    outside = outside_steps(run, processes)
     if not split:
         return _filled(total_j, _span_parts(outside), "the rest") or [Part("other", "the whole run", total_j)]
-    begun = run.steps.measured_from if split.startup_j is not None else -math.inf
-    early = _span_parts(span for span in outside if span.middle < begun)
-    late = _span_parts(span for span in outside if span.middle >= begun)
+    startups = startups if split.startup_j is not None else []
+
+    def is_early(span: Span) -> bool:
+        return any(start <= span.middle < end for start, end in startups)
+
+    early, late = _span_parts(filter(is_early, outside)), _span_parts(itertools.filterfalse(is_early, outside))
     # The start-up is estimated, so it gives way to spans that were measured.
     startup_j, shortfall_j = split.startup_j or 0.0, sum(part.energy_j for part in late) - split.rest_j
     moved_j = min(startup_j, max(0.0, shortfall_j)) if run.finished else 0.0
@@ -73,11 +68,16 @@ def parts_of(run: RunSummary, processes: Sequence[Process], gpus: Sequence[Gpu])
     ]
     spanned = {process.gpu_key(index) for process in processes for index in process.spans}
     stepless = [gpu for gpu in gpus if gpu.key not in run.steps.gpu_keys | spanned]
-    if joules := sum(_energy_after(gpu, begun) for gpu in stepless):
-        late.append(Part("stepless_gpus", "GPUs without steps", joules))
-    unnamed = ["start-up"] * (split.startup_j is None) + ["unmeasured steps"] * _has_unmeasured_steps(run)
-    rest = f"{', '.join(unnamed)} and the rest" if unnamed else "the rest"
-    parts += _filled(rest_j, late, rest) or [Part("other", rest, rest_j)]
+    if joules := sum(_energy_outside(gpu, startups) for gpu in stepless):
+        late.append(
+            Part("stepless_gpus", "GPUs with missing records" if run.missing_ranks else "GPUs without steps", joules)
+        )
+    if any(one.kind in ("start", "middle", "end") for one in run.missing):
+        kind, rest = "missing", "missing records and the rest"
+    else:
+        unnamed = ["start-up"] * (split.startup_j is None) + ["unmeasured steps"] * _has_unmeasured_steps(run)
+        kind, rest = "other", f"{', '.join(unnamed)} and the rest" if unnamed else "the rest"
+    parts += _filled(rest_j, late, rest, kind) or [Part(kind, rest, rest_j)]
     return [part for part in parts if part.energy_j > total_j * _NEGLIGIBLE]
 
 
@@ -87,21 +87,23 @@ def _has_unmeasured_steps(run: RunSummary) -> bool:
     return run.total_has_gaps and any(
         math.isnan(joules) and end - seconds / 2 > rank.steps.measured_from
         for rank in ranks
-        for joules, end, seconds in zip(rank.steps.energy_j, rank.step_ends, rank.step_seconds, strict=True)
+        for joules, end, seconds in zip(rank.steps.energy_j, rank.steps.ends, rank.steps.seconds, strict=True)
     )
 
 
-def _energy_after(gpu: Gpu, time: float) -> float:
-    return max(0.0, (gpu.energy_j or 0.0) - (gpu.power.joules_until(time) if gpu.power else 0.0))
+def _energy_outside(gpu: Gpu, windows: Sequence[Interval]) -> float:
+    power = gpu.power
+    inside_j = sum(power.joules_until(end) - power.joules_until(start) for start, end in windows) if power else 0.0
+    return max(0.0, (gpu.energy_j or 0.0) - inside_j)
 
 
-def _filled(whole_j: float, parts: Sequence[Part], remainder: str) -> list[Part]:
+def _filled(whole_j: float, parts: Sequence[Part], remainder: str, kind: str = "other") -> list[Part]:
     """Adds the remainder as a last part. Parts that exceed the whole, as a killed run's may, shrink to fit it."""
     if not (parts_j := math.fsum(part.energy_j for part in parts)):
         return []
     if parts_j > whole_j * (1 - _NEGLIGIBLE):
         return [part._replace(energy_j=part.energy_j * whole_j / parts_j) for part in parts]
-    return [*parts, Part("other", remainder, whole_j - parts_j)]
+    return [*parts, Part(kind, remainder, whole_j - parts_j)]
 
 
 def _named(sums: Mapping[str, float], kind: str) -> list[Part]:
@@ -112,7 +114,7 @@ def _named(sums: Mapping[str, float], kind: str) -> list[Part]:
     ]
 
 
-def _span_parts(spans: Iterable[_Span]) -> list[Part]:
+def _span_parts(spans: Iterable[Span]) -> list[Part]:
     sums: dict[str, float] = collections.defaultdict(float)
     for span in spans:
         sums[span.name] += span.energy_j
@@ -144,43 +146,7 @@ def _phases(run: RunSummary, steps_j: float) -> list[Part]:
 def _covered_by_phases(process: Process, run: RunSummary) -> float:
     """Returns the energy of the steps in its phases' totals. A job that has not ended has written a few more steps."""
     log, until = process.steps, process.phases.until + _STAMP_ERROR_S
-    last_began = log.end - process.step_seconds[-1]
+    last_began = log.end - process.steps.seconds[-1]
     trails = not (run.finished or process.finished) and last_began < until + _PHASES_LAG_S
-    rows = bisect.bisect(process.step_ends, until) if trails else len(log.energy_j)
+    rows = bisect.bisect(process.steps.ends, until) if trails else len(log.energy_j)
     return math.fsum(filter(math.isfinite, log.energy_j[:rows]))
-
-
-def _outside_steps(run: RunSummary, processes: Sequence[Process]) -> list[_Span]:
-    """Returns the spans that share no time with a step, nor on any one GPU with each other."""
-    leads = [stretch.ranks[0] for stretch in run.steps.stretches]
-    by_gpu: dict[str, list[_Span]] = collections.defaultdict(list)
-    for process in processes:
-        stepping = [process] if process.step_ends else leads
-        for index, log in process.spans.items():
-            for span in map(_Span, log.starts, log.ends, log.names, log.energy_j):
-                if not any(_meets_a_step(span, one) for one in stepping):
-                    by_gpu[process.gpu_key(index)].append(span)
-    return [span for spans in by_gpu.values() for span in _outermost(spans)]
-
-
-def _meets_a_step(span: _Span, process: Process) -> bool:
-    """Tells whether a span or a step holds the other's middle. A slight overlap may be only a difference of clocks."""
-    ends, seconds = process.step_ends, process.step_seconds
-    first = bisect.bisect_right(ends, span.start)
-    return any(
-        span.start < ends[row] - seconds[row] / 2 < span.end or ends[row] - seconds[row] < span.middle < ends[row]
-        for row in range(first, min(first + 2, len(ends)))
-    )
-
-
-def _outermost(spans: Iterable[_Span]) -> Iterator[_Span]:
-    """Counts each span for the time not yet covered. One that holds an evaluation or checkpoint is dropped."""
-    ordered = sorted(spans, key=lambda span: (span.start, -span.end))
-    middles = [span.middle for span in ordered if span.name in _OWN_KINDS]
-    reached = -math.inf
-    for span in ordered:
-        wraps = bisect.bisect(middles, span.start) < bisect.bisect(middles, span.end) and span.name not in _OWN_KINDS
-        if span.end > reached and not wraps:
-            share = 1.0 if span.start >= reached else (span.end - reached) / (span.end - span.start)
-            yield span._replace(energy_j=span.energy_j * share)
-            reached = span.end

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ..process import Process
 from ..step_series import StepSeries
-from ..summary import Interval
+from ..total import Interval
 
 # A counter ticks ten times a second, so energy over much less than this says little of power.
 _SAMPLE_S = 0.45
@@ -172,17 +172,19 @@ def power_by_gpu(processes: Sequence[Process]) -> dict[str, GpuPower]:
 
 
 def _running_totals(process: Process, wanted: set[int]) -> Iterator[tuple[int, _Samples]]:
-    ends = [process.start + seconds for seconds in process.running_s]
-    seconds = _differences(process.running_s)
+    times = process.running_s
+    ends, seconds = [process.start + time for time in times], _differences(times)
     for index, column in process.running_j.by_index().items():
         if index in wanted:
             joules = _evened(_differences(column), seconds)
             # The total of a GPU that has gone silent still creeps, as its calibration settles.
-            silent = set(process.states[index].silent_times) if index in process.states else set()
-            if process.finished and silent.intersection(ends[-2:-1]):
-                silent.add(ends[-1])
+            silent = set(process.states[index].silent_s) if index in process.states else set()
+            if process.finished and silent.intersection(times[-2:-1]):
+                silent.add(times[-1])
             if silent:
-                joules = array("d", (math.nan if end in silent else own for end, own in zip(ends, joules, strict=True)))
+                joules = array(
+                    "d", (math.nan if time in silent else own for time, own in zip(times, joules, strict=True))
+                )
             yield index, _Samples(ends, seconds, joules)
 
 
@@ -200,9 +202,9 @@ def _evened(joules: array[float], seconds: Sequence[float]) -> array[float]:
 
 
 def _steps(process: Process, wanted: set[int]) -> Iterator[tuple[int, _Samples]]:
-    if not wanted or not (total_s := sum(process.step_seconds)):
+    if not wanted or not (total_s := sum(process.steps.seconds)):
         return
-    rows = len(process.step_seconds)
+    rows = len(process.steps.seconds)
     stride = min(rows, math.ceil(_SAMPLE_S * rows / max(total_s, _SAMPLE_S)))
     starts = range(0, rows - stride + 1, stride)
 
@@ -212,7 +214,7 @@ def _steps(process: Process, wanted: set[int]) -> Iterator[tuple[int, _Samples]]
     columns = process.steps.gpu_energy_j.by_index()
     if not columns and len(process.gpus) == 1:
         columns = dict.fromkeys(process.gpus, process.steps.energy_j)
-    ends, seconds = process.step_ends[stride - 1 :: stride], summed(process.step_seconds)
+    ends, seconds = process.steps.ends[stride - 1 :: stride], summed(process.steps.seconds)
     for index in wanted & columns.keys():
         yield index, _Samples(ends, seconds, summed(columns[index]))
 
@@ -259,7 +261,7 @@ class Steps:
             lead = stretch.ranks[0]
             totals = array("d", itertools.accumulate(lead.steps.counts, initial=before))[1:]
             self._first_rows.add(len(numbers))
-            for column, values in ((numbers, lead.step_numbers), (counted, totals), (seconds, lead.step_seconds)):
+            for column, values in ((numbers, lead.steps.numbers), (counted, totals), (seconds, lead.steps.seconds)):
                 column.extend(map(values.__getitem__, stretch.rows))
             before = int(totals[-1])
         # The job's own numbers are what its logs show, but they may start again with each epoch.

@@ -9,10 +9,11 @@ from ..._analysis.report.gpus import Gpu, Rank
 from ..._analysis.report.kernels import Kernels
 from ..._analysis.report.model import Report
 from ..._analysis.report.parts import Part
+from ..._analysis.report.spans import CoveringSpan
 from ..diff import run_fields, tidy
 from .findings import describe
 
-_MOST_LISTED = 100  # of outliers, and of kernels
+_MOST_LISTED = 100  # of spans, of outliers, and of kernels
 
 
 def report_json(reports: Sequence[Report]) -> dict[str, object]:
@@ -29,6 +30,7 @@ def _report(report: Report) -> dict[str, object]:
         "co2_g": _significant(report.co2_g),
         "findings": [_finding(finding, report) for finding in report.findings],
         "parts": list(map(_part, report.parts)),
+        "spans": list(map(_covering_span, report.covering_spans[:_MOST_LISTED])),
         "gpus": list(map(_gpu, report.gpus)),
         "ranks": list(map(_rank, report.ranks)),
         "seconds_per_step": tidy(steps.seconds_per_step),
@@ -65,6 +67,16 @@ def _part(part: Part) -> dict[str, object]:
     }
 
 
+def _covering_span(span: CoveringSpan) -> dict[str, object]:
+    return {
+        "name": span.name,
+        "count": span.spans,
+        "total_steps": span.steps,
+        "duration_s": tidy(span.duration_s),
+        "energy_j": tidy(span.energy_j),
+    }
+
+
 def _gpu(gpu: Gpu) -> dict[str, object]:
     return {
         "hostname": gpu.hostname,
@@ -74,7 +86,7 @@ def _gpu(gpu: Gpu) -> dict[str, object]:
         "energy_j": tidy(gpu.energy_j),
         "working_power_w": _significant(gpu.power_w),
         "deviation_pct": None if gpu.deviation is None else round(100 * gpu.deviation, 1) + 0.0,
-        "peak_power_w": gpu.peak_power_w,
+        "peak_power_w": _significant(gpu.peak_power_w),
         "utilization": _significant(gpu.readings.utilization),
         "max_temperature_c": gpu.readings.max_temperature_c,
     }

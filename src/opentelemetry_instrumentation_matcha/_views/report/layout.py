@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import shlex
 from collections.abc import Iterable, Iterator, Sequence
-from datetime import datetime, timedelta, timezone
 
 from ..._analysis.comparison import Change
 from ..._analysis.report.findings import Finding
@@ -13,7 +12,7 @@ from ..._analysis.report.kernels import Kernels
 from ..._analysis.report.model import Report
 from ..._messages import counted
 from .. import figures
-from ..diff import caveats
+from ..caveats import caveats, ending
 from ..document import (
     ALARM,
     FAINT,
@@ -45,8 +44,7 @@ from .parts import TOTAL_DIGITS, EnergyParts
 # So that a report of any job stays short enough to read. The JSON has more.
 _MOST_PAGE_GPUS, _MOST_OUTLIERS, _MOST_KERNELS, _MOST_TRACES, _MOST_LABELS = 64, 5, 10, 3, 12
 _MOST_OPEN_RUNS = 3
-_EPOCH = datetime(1970, 1, 1, tzinfo=timezone.utc)
-_LAST_DATE_S = 2.5e11  # datetime ends with the year 9999
+_MOST_ATTEMPTS, _MOST_SPANS = 50, 12
 
 
 class ReportDocument(Document):
@@ -88,8 +86,10 @@ class ReportDocument(Document):
         losses = Section("Loss against energy", self.charts.losses(report))
         return Document(
             _totals_section(report),
+            _attempts(report),
             # A page has room for the power beside the parts. A terminal has it under the GPUs' table.
             Group(parts, Custom(page=power), element="div.pair.uneven"),
+            _covering_spans(report),
             _gpus(report),
             Custom(terminal=power),
             Document(self._steps(report), losses, element="div.pair"),
@@ -121,7 +121,8 @@ def _states(reports: Sequence[Report]) -> list[str]:
     """Returns what a reader must know before trusting the figures, and of how many runs it is true if not of all."""
     counts = {
         "simulated": sum(report.run.energy_source == "simulated" for report in reports),
-        "unfinished": sum(not report.run.finished for report in reports),
+        "unfinished": sum(report.run.attempts[-1].ending == "unfinished" for report in reports),
+        "with records missing": sum(bool(report.run.missing) for report in reports),
     }
     return [state if count == len(reports) else f"{count} {state}" for state, count in counts.items() if count]
 
@@ -146,12 +147,12 @@ def _identity(report: Report) -> Block:
 def _facts(report: Report) -> list[str]:
     run = report.run
     models = collections.Counter(run.gpu_names)
-    begun = _EPOCH + timedelta(seconds=min(max(report.span[0], 0), _LAST_DATE_S))
     facts = [
         listed([f"{count} x {clip(name, 48)}" for name, count in models.items()]),
         listed([clip(hostname, 40) for hostname in run.hostnames], 2),
         counted(len(report.ranks), "rank") if len(report.ranks) > 1 else "",
-        f"{begun:%Y-%m-%d %H:%M} UTC",
+        counted(len(run.attempts), "attempt") if len(run.attempts) > 1 else "",
+        f"{figures.utc(run.attempts[0].started_at):%Y-%m-%d %H:%M} UTC",
         f"run {clip(run.run_id, 40)}" if run.run_id and run.run_id != report.name else "",
         f"exit status {report.exit_code}" if report.exit_code else "",
     ]
@@ -236,7 +237,10 @@ def _totals(report: Report) -> Iterator[tuple[str, str, str]]:
     yield "Mean power", figures.power(run.avg_power_w), peak
     if run.steps.total_steps:
         pace = f" of {figures.duration(report.steps.seconds_per_step)}" if report.steps.seconds_per_step else ""
-        yield "Per step", figures.energy(run.energy_per_step_j), counted(run.steps.total_steps, "step") + pace
+        per_step = (AT_LEAST if run.missing_ranks and run.energy_per_step_j else "") + figures.energy(
+            run.energy_per_step_j
+        )
+        yield "Per step", per_step, AT_LEAST * run.lacks_steps + counted(run.steps.total_steps, "step") + pace
     if report.cost is not None:
         yield "Cost", bound + figures.money(report.cost), f"at {tariff.price_per_kwh:g} per kWh{pue}"
     if report.co2_g is not None:
@@ -249,6 +253,59 @@ def _totals_section(report: Report) -> Block:
         rows.append(Row([label, value], remark=remark))
         tiles.append(tag("div", tag("span.label", label), tag("strong", value), tag("span.aside", remark)))
     return Section("Totals", Custom(Table([], rows), page=joined(*tiles)), element="section.totals")
+
+
+def _attempts(report: Report) -> Block | None:
+    attempts, total_j, rows = report.run.attempts, report.run.total_energy_j, []
+    if len(attempts) < 2:
+        return None
+    shown = attempts[:_MOST_ATTEMPTS]
+    for one, energy in zip(shown, figures.energies([one.energy_j for one in shown]), strict=True):
+        cells = [
+            f"attempt {one.number}",
+            f"{figures.utc(one.started_at):%m-%d %H:%M}",
+            listed([clip(hostname, 20) for hostname in one.hostnames], 1) or UNKNOWN,
+            AT_LEAST * bool(one.is_lower_bound and one.energy_j) + energy,
+            AT_LEAST * bool(one.is_lower_bound and one.duration_s) + figures.duration(one.duration_s),
+            f"{one.total_steps:,}",
+            figures.formatted(one.repeated_steps if any(one.repeated_steps for one in attempts) else None, "{:,.0f}"),
+            ending(one),
+        ]
+        rows.append(Row(cells, one.energy_j and total_j and one.energy_j / total_j))
+    table = Table(
+        ["", "began (UTC)", "hosts", "energy", "duration", "steps", "repeated", "ending"],
+        rows,
+        left=(0, 1, 2, -1),
+        left_out=len(attempts) - len(rows),
+        optional=("hosts", "began (UTC)", "repeated", "duration", "steps"),
+        bar_after="energy",
+    )
+    caption = "They add up to the totals. The wait to be requeued is in no figure or chart."
+    return Section("Attempts", table.without_unknown(), Caption(caption))
+
+
+def _covering_spans(report: Report) -> Block | None:
+    shown, total_j, rows = report.covering_spans[:_MOST_SPANS], report.run.total_energy_j, []
+    if not shown:
+        return None
+    for span, energy in zip(shown, figures.energies([span.energy_j for span in shown]), strict=True):
+        share = span.energy_j / total_j if total_j else None
+        cells = [f"{span.spans:,}", f"{span.steps:,}", figures.duration(span.duration_s), energy]
+        rows.append(
+            Row(
+                [clip(span.name, 24), *cells, figures.formatted(share, "{:.1%}")],
+                share,
+                full_name=clip(span.name, 2000),
+            )
+        )
+    table = Table(
+        ["", "count", "steps", "duration", "energy", "share"],
+        rows,
+        left_out=len(report.covering_spans) - len(rows),
+        optional=("duration", "count", "steps"),
+        bar_after="share",
+    )
+    return Section("Spans that cover steps", table, Caption("Their energy is already in the parts above."))
 
 
 def _comparison(reports: Sequence[Report], name_width: int) -> Block:

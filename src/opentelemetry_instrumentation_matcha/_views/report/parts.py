@@ -19,6 +19,7 @@ _PART_COLOURS = {
     "evaluation": "#3b78c4",
     "checkpoint": "#8e5bbf",
     "stepless_gpus": "#d6453d",
+    "missing": "#5f6660",
     "other": "#9aa39c",
 }
 _SPAN_COLOURS = ("#2aa3a3", "#c75b8f", "#8a7a55", "#7aa2d6", "#e08a5a", "#5b6fa8", "#b9a2d9", "#a8584f")

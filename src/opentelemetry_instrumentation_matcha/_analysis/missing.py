@@ -1,0 +1,99 @@
+"""Finds the records that a run once had and that are not among those read, as when some of its files are deleted."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from .launches import Attempt, Launch
+from .process import Process
+
+_LATEST_FIRST_TOTAL_S = 10.0  # running totals begin within 4 s of a process's start
+_OVERLAPPING_STEPS = 100  # threads can end their step spans out of order
+
+
+class Missing(NamedTuple):
+    """Some records that are missing."""
+
+    kind: Literal["start", "middle", "end", "ranks", "owner", "attempts"]
+    numbers: Sequence[range] = ()  # of the parts, ranks or attempts, where they are known
+    process: Process | None = None  # that wrote them, or whose owner did
+    lowers_total: bool = False
+
+
+def missing_from(attempts: Sequence[Attempt]) -> list[Missing]:
+    """List what is missing from the attempts of one run."""
+    launches = list(dict.fromkeys(attempt.launch for attempt in attempts))
+    found = list(_attempts(launches))
+    for launch in launches:
+        owners = {process.owner_span_id: process for process in launch.processes if process.is_owner}
+        for process in launch.processes:
+            found += _of_process(process, owners.get(process.owner_span_id), launch)
+        orphans = {process.hostname: process for process in launch.reporters if not process.is_owner}
+        found += (Missing("owner", (), process, lowers_total=True) for process in orphans.values())
+    return [*found, *_ranks(attempts)]
+
+
+def _attempts(launches: Sequence[Launch]) -> Iterator[Missing]:
+    spans = [(launch.number, max(process.attempt for process in launch.processes)) for launch in launches]
+    gaps = [range(last + 1, first) for (_, last), (first, _) in itertools.pairwise([(0, -1), *spans])]
+    if gaps := list(filter(None, gaps)):
+        yield Missing("attempts", gaps, lowers_total=True)
+
+
+def _of_process(process: Process, owner: Process | None, launch: Launch) -> Iterator[Missing]:
+    first, *later = _gaps(process.parts, first=1)
+    later = list(filter(None, later))
+    lacks_start = first or _begins_late(process, owner)
+    if lacks_start:
+        yield Missing("start", [first] if first else [], process)
+    if later or (not lacks_start and process.steps.total < _steps_taken(process)):
+        yield Missing("middle", later, process)
+    # A part is gzipped only when it is full or its process exits. A descendant's last record does not say which.
+    if process.last_part_is_closed and not process.finished:
+        peers = (one for one in launch.processes if one.attempt == process.attempt and one.steps.total)
+        is_behind = any(one.parts[-1] > process.parts[-1] and one.steps.end > process.steps.end + 1 for one in peers)
+        if process.is_owner or process.last_part_is_full or is_behind:
+            yield Missing("end", (), process, lowers_total=process.is_owner)
+
+
+def _begins_late(process: Process, owner: Process | None) -> bool:
+    """Say whether its file was emptied or deleted while it ran, after which it writes its first record again."""
+    log = process.steps
+    if (
+        not log.counts
+        or log.start < log.measured_from
+        or not min([log.first_number, *log.numbers[1:_OVERLAPPING_STEPS]]) > 1
+    ):
+        return False
+    if log.is_numbered_by_us and not process.is_owner:  # an owner may be a session, which begins at any step
+        return True
+    if not owner or owner.file != process.file:
+        return False
+    return len(owner.running_s) > 1 and owner.running_s[0] > _LATEST_FIRST_TOTAL_S
+
+
+def _steps_taken(process: Process) -> float:
+    is_counted = process.steps.is_numbered_by_us and not process.is_owner
+    return process.stated_steps or (process.steps.numbers[-1] if is_counted else 0)
+
+
+def _ranks(attempts: Sequence[Attempt]) -> Iterator[Missing]:
+    """A rank that is no owner writes nothing until it has steps, so only attempts that got that far are judged."""
+    for attempt in attempts:
+        ranked = {process: process.rank for process in attempt.processes if process.rank is not None}
+        gaps = list(filter(None, _gaps(sorted(set(ranked.values())), first=0)))
+        if gaps and any(process.is_owner or process.steps.total > 1 for process in ranked):
+            yield Missing("ranks", gaps, lowers_total=not _is_measured_anyway(attempt.launch, ranked))
+
+
+def _is_measured_anyway(launch: Launch, ranked: Iterable[Process]) -> bool:
+    """Say whether launchers measured GPUs that the ranks in hand did not use, which are then the missing ranks'."""
+    used = {gpu.key for process in ranked for gpu in process.gpus.values()}
+    return any(gpu.key not in used for owner in launch.reporters for gpu in owner.gpus.values())
+
+
+def _gaps(numbers: Sequence[int], first: int) -> list[range]:
+    """Return what is skipped before each of some rising numbers."""
+    return [range(before + 1, number) for before, number in itertools.pairwise([first - 1, *numbers])]

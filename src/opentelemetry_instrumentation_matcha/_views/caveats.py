@@ -1,0 +1,85 @@
+"""Puts into words how a run's attempts ended, and what a reader should know before trusting its figures."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from .._analysis.attempts import AttemptSummary
+from .._analysis.missing import Missing
+from .._analysis.summary import RunSummary
+from .._messages import counted
+from .figures import clip, listed
+
+_MOST_MISSING = 5  # a large job can have lost a part of each of its processes
+_ENDINGS = {"restarted": "restarted", "killed": "killed", "unfinished": "killed or running"}
+
+
+def ending(attempt: AttemptSummary) -> str:
+    """Says in a word or two how an attempt ended."""
+    exited = f"exit status {attempt.exit_code}" if attempt.exit_code else "exited"
+    return _ENDINGS.get(attempt.ending) or clip(attempt.ended_by or exited, 24)
+
+
+def caveats(run: RunSummary) -> Iterator[str]:
+    """Yields each caveat, as a sentence without its capital and its full stop."""
+    if run.energy_source == "simulated":
+        yield "its energy is simulated, not measured"
+    missing = list(dict.fromkeys(map(describe_missing, run.missing)))
+    yield from missing[:_MOST_MISSING]
+    if len(missing) > _MOST_MISSING:
+        yield f"records are missing in {counted(len(missing) - _MOST_MISSING, 'more place')}"
+    yield from _of_endings(run)
+    if run.total_energy_j is None:
+        yield "its total energy was not measured"
+    elif run.total_has_gaps:
+        yield "a GPU went unmeasured for some or all of the run, so its total is a lower bound"
+    if 0 < len(run.steps.gpu_keys) < len(run.gpu_names):
+        has_ranks = any(stretch.ranks[0].rank is not None for stretch in run.steps.stretches) and not run.missing_ranks
+        doubt = "; if ranks used the others, their records are missing" if has_ranks else ""
+        yield f"its steps were measured on {len(run.steps.gpu_keys)} of its {len(run.gpu_names)} GPUs{doubt}"
+    if repeats := sum(attempt.repeated_steps or 0 for attempt in run.attempts):
+        yield f"it did {counted(repeats, 'step')} again after a restart, and its figures count them each time"
+    if run.may_be_an_attempt:
+        yield (
+            "another run has the same id and command, and is kept apart since nothing shows that one restarted the "
+            "other; if they are attempts of one job, add their totals"
+        )
+    if run.clock_jumps:
+        yield f"the wall clock jumped {counted(run.clock_jumps, 'time')}, which its figures are corrected for"
+
+
+def describe_missing(missing: Missing) -> str:
+    """Says which records are missing, and what follows from that."""
+    process, numbers = missing.process, missing.numbers
+    host = clip(process.hostname, 40) if process else ""
+    whose = f"rank {process.rank}" if process and process.rank is not None else f"its process on {host}"
+    parts = f" ({_numbered('part', numbers)})" if numbers else ""
+    what, effect = {
+        "start": (f"the first of {whose}{parts}", "their steps are not counted"),
+        "middle": (f"some of {whose}{parts}", "their steps are not counted"),
+        "end": (f"the last of {whose}", "their steps are not counted"),
+        "ranks": (f"those of {_numbered('rank', numbers)}", "its energy per step is too low"),
+        "owner": (f"those of its first process on {host}", "that host counts only its steps"),
+        "attempts": (f"those of {_numbered('attempt', numbers)}", "their steps are not counted"),
+    }[missing.kind]
+    return f"records are missing: {what}, so {effect}" + " and its total is a lower bound" * missing.lowers_total
+
+
+def _numbered(noun: str, ranges: Sequence[range]) -> str:
+    texts = [str(one[0]) if one[0] == one[-1] else f"{one[0]} to {one[-1]}" for one in ranges]
+    return f"{noun}{'s' if ranges[1:] or any(one[1:] for one in ranges) else ''} {listed(texts)}"
+
+
+def _of_endings(run: RunSummary) -> Iterator[str]:
+    last = run.attempts[-1]
+    killed = [range(one.number, one.number + 1) for one in run.attempts if one.ending == "killed"]
+    if killed:
+        yield f"the last seconds of {_numbered('attempt', killed)} were not recorded, so its total is a lower bound"
+    if last.ending == "signal":
+        yield f"it was ended by {ending(last)}"
+    is_explained = any(one.kind in ("end", "owner") and one.lowers_total for one in run.missing)
+    if last.ending == "unfinished" and not is_explained:
+        basis = "the sum of its steps" if run.total_is_from_steps else "the last one recorded"
+        yield "killed or still running" + (f"; its total is {basis}, a lower bound" if run.total_energy_j else "")
+    if not run.finished and run.split and not is_explained:
+        yield "steps that it had not yet written count as outside steps"
