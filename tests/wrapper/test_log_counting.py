@@ -2,7 +2,7 @@
 
 import pytest
 
-from opentelemetry_instrumentation_matcha._steps.log_lines import LogReport
+from opentelemetry_instrumentation_matcha._steps.log_lines import Guess, LogReport
 from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser
 
 NO_STEP = "no step"
@@ -193,4 +193,6 @@ def test_keras_epochs_and_evaluation():
 def test_a_line_printed_after_a_bar_keeps_its_metrics():
     parser = LogParser()
     parser.parse(bar(1, 50))
-    assert parser.parse(bar(2, 50) + "{'loss': 2.5}") == LogReport(2, 1, {"loss": 2.5}, False)
+    assert parser.parse(bar(2, 50) + "{'loss': 2.5}") == LogReport(
+        2, 1, {"loss": 2.5}, False, guess=Guess(True, is_final=True)
+    )

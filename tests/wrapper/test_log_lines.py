@@ -10,6 +10,10 @@ from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser,
 
 LABELLED = Path(__file__).parents[3] / "shared" / "data" / "loglines.json"
 TIMES = "[00:12<00:38,  7.85it/s"
+NAMES_OF_COUNTS = [
+    *("step_idx", "stepIdx", "step_id", "step_count", "step no.", "n_step", "update_step", "global_step_idx", "gstep"),
+    *("iter_idx", "n_iter", "iteration_index", "batch_id", "total step", "total_steps", "Total Iter", "tot_it"),
+]
 
 STEPS = [
     ("step 5", 5, {}),
@@ -44,6 +48,17 @@ STEPS = [
     ("Training loss (for one batch) at step 200: 1.25", 200, {"loss": 1.25}),
     ("Train Epoch: 1 [640/60000 (1%)]\tLoss: 1.25", 640, {"epoch": 1, "loss": 1.25}),
     ("| epoch   1 |   200/ 2983 batches | lr 20.00 | ms/batch 15.5 | loss  7.6", 200, {"ms_batch": 15.5, "loss": 7.6}),
+    *((f"INFO {name}=40 loss=2.5", 40, {"loss": 2.5}) for name in NAMES_OF_COUNTS),
+    ("step_idx: 140, epoch: 1, batch: 40, avg loss: 2.5", 140, {"avg_loss": 2.5}),
+    ("total step: 140, epoch: 1, batch: 40, loss: 2.5", 140, {"loss": 2.5}),
+    ("step: 40, total step: 900, loss: 2.5", 40, {"loss": 2.5}),
+    ("total_steps=900 step=40 loss=2.5", 40, {"loss": 2.5}),
+    ("s:40 trl:2.5", 40, {"trl": 2.5}),
+    ("10:11:12 INFO s=40/900 lr=0.1 tl=2.5 batch=32", 40, {"tl": 2.5}),
+    ("e:1 i:40 l:2.5 s:12", 40, {"l": 2.5}),
+    ("epoch 1 it:40 | ls: 2.5", 40, {"ls": 2.5}),
+    ("[st:40] loss:2.5", 40, {"loss": 2.5}),
+    ("step 40 s:12 loss:2.5", 40, {"s": 12}),
     # PyTorch's ImageNet example, and torchvision's references
     ("Epoch: [3][ 101/5005]\tTime  0.31 ( 0.35)\tLoss 6.9e+00 (7.0e+00)\tAcc@1   0.39 (  0.1)", 101, {"acc_1": 0.39}),
     ("Epoch: [0]  [  10/5005]  eta: 0:41:02  lr: 0.1  img/s: 812.5  loss: 6.9 (7.0)", 10, {"img_s": 812.5, "lr": 0.1}),
@@ -62,6 +77,7 @@ STEPS = [
     ("completed step: 9, seconds: 0.5, TFLOP/s/device: 150.5, loss: 9.5", 9, {"tflop_s_device": 150.5}),
     ("(Runner pid=41) step:2 - actor/entropy:0.5 - val/score:0.25 - timing_s/step:38.5", 2, {"timing_s_step": 38.5}),
     ("| INFO | Train Epoch: 0 [  8192/320000 (3%)] Data (t): 0.5 LR: 0.001 Loss: 9.5 (9.6)", 8192, {"data_t": 0.5}),
+    ("1epoch:train:101-200batch: iter_time=0.001, loss=2.5", 200, {"epoch": 1, "loss": 2.5}),
     ("step 00012/21400 (0.06%) | loss: 7.5 | dt: 480.5ms | tok/sec: 1,090,000", 12, {"tok_sec": 1_090_000}),
 ]
 UNTOUCHABLE_STEPS = [
@@ -78,6 +94,11 @@ UNTOUCHABLE_STEPS = [
     ("Epoch 1/9 ━━━╸━━━━━━ 27/60 0:00:12 • 0:00:38 7.85it/s v_num: 0.000 loss: 0.5", 27, {"loss": 0.5}),
     ("469/469 - 3s - 6ms/step - loss: 0.25 - val_loss: 0.5", 469, {"loss": 0.25, "val_loss": 0.5}),
     (" 27/469 [>.............] - ETA: 1:03 - loss: 0.25", 27, {"loss": 0.25}),
+]
+LABELS_OF_DATA = [
+    *("part-train.csv", "train-00000-of-00002", "train_v2.tar.gz", "data/train", "train/cats", "Train set"),
+    *("Running tokenizer on train dataset", "Map (train)", "Filter train", "Tokenise train", "Extract train"),
+    *("Load epoch 1", "Loading weights", "Generating train split", "Training tokenizer", "train images"),
 ]
 NOT_STEPS = [
     "Step 3/7 : RUN pip install torch==2.1",
@@ -123,6 +144,21 @@ NOT_STEPS = [
     "step \u0665",
     "step " + "9" * 19,
     "step 0.5",
+    "total step: 900",
+    "total steps: 900, lr: 0.1",
+    "save_step_idx=40",
+    "s:40",
+    "s:40 lr:0.1 l:12",
+    "s:0.5 trl:2.5",
+    "s:40 tel:2.5",
+    "trl:2.5 s:40",
+    "tok/s:40 trl:2.5",
+    "elapsed s: 40 l: 2.5",
+    "took 3 s: 40 l: 2.5",
+    *(f"{label}:  10%|█  | 10/100 {TIMES}]" for label in LABELS_OF_DATA),
+    "#0:  10%|█  | 10/100 [00:12<00:38,  7.85ba/s]",
+    " 10%|█  | 10/100 [00:12<00:38,  7.85ba/s]",
+    "train:  10%|█  | 10/100 [00:12<00:38,  7.85 examples/s]",
 ]
 SCORES = [
     ("Step 250 | Validation bpb: 1.25", {"validation_bpb": 1.25}),
@@ -135,6 +171,8 @@ SCORES = [
     ("Test set: Average loss: 0.05, Accuracy: 9800/10000 (98%)", {"test_average_loss": 0.05}),
     ("Epoch [3/10], Loss: 0.25", {"loss": 0.25}),
     ("    train/CrossEntropyLoss=3.5", {"train_crossentropyloss": 3.5}),
+    ("Done. Total steps: 900, loss: 2.5", {"loss": 2.5}),
+    ("val_step_idx=3 loss: 2.5", {"val_loss": 2.5}),
     ("{'loss': 2.5, 'epoch': 0.5}", {"loss": 2.5, "epoch": 0.5}),
 ]
 
@@ -175,6 +213,7 @@ def test_scores_without_a_step_are_kept_under_their_split(text, metrics):
         ("loss=1 total=5 duration=2 samples=3 eta: 5:12:33 at 2026-03-09", {"loss": 1}),
         ("| grad norm: 0.5 | wait (ms): 3 | peak mem 9.5 GB", {"grad_norm": 0.5, "wait_ms": 3, "peak_mem_gb": 9.5}),
         ("| loss 2.5 | 30.5 ms | 41.5% MFU | 900 tok/s", {"loss": 2.5, "time_ms": 30.5, "mfu": 41.5, "tok_s": 900}),
+        ("lr=2 损失: 1 λ_1=3 μ_1=4 r+: 5 r-: 6", {"lr": 2, "损失": 1, "λ_1": 3, "μ_1": 4, "r+": 5, "r-": 6}),
         ("lr 0.5 tok/s 900", {"lr": 0.5, "tok_s": 900}),
         ("loss:2.5 energy:119.9J/step avg_power:600W peak_power:600W", {"loss": 2.5}),
         (f"loss=1 {'k' * 65}=2", {"loss": 1}),

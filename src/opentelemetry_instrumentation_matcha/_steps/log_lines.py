@@ -2,13 +2,19 @@
 
 A line's arrival is all that is known of its step's time. Lines that arrive together, as from a program that buffers
 its output, therefore share the window that ends with the last of them.
+
+A bare progress bar may turn out to have gone over data. Its steps are measured like any others, and then held back
+until the log shows what they were.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
+from collections import deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._meter.window import Measurement, Window
@@ -20,6 +26,19 @@ from .tracker import StepTracker, StepWindow
 _TOGETHER_S = 0.005  # lines closer than this arrived together
 _LONGEST_BURST_S = 0.1  # a run of lines that are each together with the next is cut at this length
 _QUIET_S = 0.25  # how long a step waits for values that are printed on a line of their own
+_LONGEST_DOUBT_S = 300.0  # most data is prepared sooner, and steps that are held back are lost to SIGKILL
+
+
+@dataclass
+class Guess:
+    """Whether a progress bar with no label and no loss counts training steps. Later lines revise it."""
+
+    trains: bool = False
+    is_final: bool = False
+
+    @property
+    def surely_trains(self) -> bool:
+        return self.trains and self.is_final
 
 
 class LogReport(NamedTuple):
@@ -31,6 +50,7 @@ class LogReport(NamedTuple):
     annotate: bool  # whether text may be appended to the line
     pause: bool = False  # the line shows evaluation or a checkpoint, and training may go on from here
     resumed: bool = False  # the steps of `advance` all ran after the last line with `pause`
+    guess: Guess | None = None  # if the count is a bare bar's
 
 
 class LoggedSteps:
@@ -41,10 +61,15 @@ class LoggedSteps:
     """
 
     def __init__(self, tracker: StepTracker, on_settled: Callable[[StepWindow, Measurement], object]) -> None:
+        self.has_counted = False  # any step that is training, as far as is known
         self._tracker = tracker
         self._on_settled = on_settled
         self._spans = TokenBucket(tracker.step_spans_per_second, most=tracker.step_spans_per_second)
         self._lock = threading.Lock()
+        self._guess: Guess | None = None  # about the count that moved last
+        self._is_sure = False  # that some step so far was training
+        self._held: deque[tuple[Guess | None, StepWindow, Measurement]] = deque()  # belongs to the settling task
+        self._is_flushing = False
         self._window = self._open(tracker.meter.devices.began, last=0, is_warmup=True)
         self._unestimated = Window(-math.inf)  # the steps since the last estimate, which may lie in many windows
         self._estimate: tuple[Steps, Measurement] | None = None
@@ -53,18 +78,19 @@ class LoggedSteps:
         self._values: dict[str, float] = {}  # all that have been logged for the latest step
         self._seen_at = self._burst_began = -math.inf
         tracker.meter.boundaries.gpu_may_lag = True  # there is no telling what the job is written in
-        tracker.meter.on_pass.append(self._close_if_quiet)
+        tracker.meter.on_pass.append(self._on_pass)
 
     @property
-    def has_seen_a_step(self) -> bool:
-        return self._seen_at > -math.inf
+    def _has_seen_a_step(self) -> bool:
+        """Whether it has seen one that is training, as far as is known."""
+        return self._is_sure or bool(self._guess and self._guess.trains)
 
     def see(self, report: LogReport, time: float) -> None:
         """Take the report of a line that arrived at a time."""
         with self._lock:
             if report.step is None:
                 if report.metrics:
-                    last_step = self._window.last if self.has_seen_a_step else None
+                    last_step = self._window.last if self._has_seen_a_step else None
                     self._tracker.publish_values(report.metrics, last_step, time)
             elif report.advance != 0:
                 self._advance(report.step, report, max(time, self._seen_at))
@@ -85,14 +111,37 @@ class LoggedSteps:
             self._unestimated = self._open_unestimated(self._seen_at)
         return self._estimate
 
-    def _close_if_quiet(self, now: float, flushing: bool) -> None:
+    def _on_pass(self, now: float, flushing: bool) -> None:
         with self._lock:
             if flushing or now - self._seen_at >= _QUIET_S:
                 self._close()
+        self._is_flushing = flushing
+        self._release(now)
+
+    def _hold(self, guess: Guess | None, window: StepWindow, measurement: Measurement) -> None:
+        self._held.append((guess, window, measurement))
+        self._release(measurement.end)
+
+    def _release(self, now: float) -> None:
+        """Pass on or drop the settled steps, in order, as far as it is known whether they were training."""
+        while self._held:
+            guess, window, measurement = self._held[0]
+            if guess and not guess.is_final:
+                if not self._is_flushing and now - measurement.end < _LONGEST_DOUBT_S:
+                    return
+                guess.is_final = guess.trains  # so that the bar's later steps need not wait
+            self._held.popleft()
+            if not guess or guess.trains:
+                self.has_counted = True
+                self._on_settled(window, measurement)
 
     def _advance(self, step: int, report: LogReport, time: float) -> None:
         count, values = report.advance, dict(report.metrics)
-        is_first = not self.has_seen_a_step
+        is_first = self._seen_at == -math.inf
+        if report.guess is not self._guess:
+            is_first |= self._change_count(report.guess)
+        self._is_sure |= not report.guess or report.guess.surely_trains
+        self.has_counted |= bool(count) and self._has_seen_a_step
         if time - self._seen_at > _TOGETHER_S or time - self._burst_began > _LONGEST_BURST_S:
             self._begin_burst(report, time)
         self._after_pause = None
@@ -111,6 +160,16 @@ class LoggedSteps:
         window.last, window.reached, window.values = step, time, values
         if not window.step_count:
             self._tracker.publish_values(values, step, time)
+
+    def _change_count(self, guess: Guess | None) -> bool:
+        """Keep apart the steps of two counts that are not equally sure, and say whether training begins only now."""
+        begins = not self._has_seen_a_step
+        self._close()
+        self._guess, self._after_pause = guess, None
+        if begins and self._seen_at > -math.inf:
+            self._window = self._open(self._seen_at, last=0, is_warmup=True)
+            self._seen_at, self.has_counted = -math.inf, False
+        return begins
 
     def _begin_burst(self, report: LogReport, time: float) -> None:
         """End the window at the burst before, unless that would exceed the rate of spans."""
@@ -142,15 +201,14 @@ class LoggedSteps:
         window = self._window
         if window.step_count:
             self._tracker.time_steps(window, window.step_count, window.reached - window.start)
+            window.on_settled = functools.partial(self._hold, self._guess)
             self._tracker.close_steps(window)
         # A first line alone only opens a window.
-        if window.step_count or (window.is_warmup and self.has_seen_a_step):
+        if window.step_count or (window.is_warmup and self._seen_at > -math.inf):
             self._window = self._open(window.reached, window.last)
 
     def _open(self, start: float, last: int, *, is_warmup: bool = False) -> StepWindow:
-        window = self._tracker.open_steps(StepSource.LOG, start, last, is_warmup=is_warmup)
-        window.on_settled = self._on_settled
-        return window
+        return self._tracker.open_steps(StepSource.LOG, start, last, is_warmup=is_warmup)
 
     def _open_unestimated(self, start: float) -> Window:
         window = Window(start)

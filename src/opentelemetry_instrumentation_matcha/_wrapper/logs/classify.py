@@ -106,7 +106,7 @@ def _whole_word(words: str) -> re.Pattern[str]:
     return re.compile(rf"(?<![\w./-])(?:{words})(?![\w/-]|\.\w)", re.ASCII)
 
 
-_EVALUATION = _whole_word(rf"(?:{_HELD_OUT})(?:_(?:step|iter|batch))?|sanity")
+_EVALUATION = _whole_word(rf"(?:{_HELD_OUT})(?:_(?:step|iter|batch)(?:_idx?)?)?|sanity")
 _CHECKPOINT = _whole_word(r"checkpoint|saved")
 _WARM_UP = _whole_word(r"warm(?:ing)?[ -]?up")
 _OTHER_WORK = _whole_word(
@@ -165,6 +165,7 @@ _OPEN_CALL = re.compile(r"[a-z]\((?:[^()]|\([^()]*\))*$")
 _LAST_WORD = re.compile(r"([a-z]+)[ :]*$")
 _SETTING = re.compile(r"\b(?:max|min|total|num|last|first|start|initial|final|next|micro|time|decay|accumulation) $")
 _MENTION = re.compile(r"\b(?:at|from|after|before|to|until|on|for|in|of|by|every|per|each|the|a|this|since|during) $")
+_SUMMARY = _whole_word(r"final|finished|completed?|done")
 _INTRODUCES_STEPS = {"train", "training", "info", "debug", "progress"}
 # What may follow a count that has no loss beside it: nothing, `done`, or a measurement. Not a sentence.
 _TERSE = re.compile(
@@ -217,6 +218,8 @@ def _read_entry(line: str, count: Count | None) -> Entry | None:
     stands_alone = _stands_alone(line, count, before, after)
     if not (stands_alone or any(hint in line for hint in _TRAINING_HINTS)) or _is_other_work(before, context):
         return _other_entry(line, count)
+    if count.name == "sum" and _SUMMARY.search(line):
+        return _other_entry(line, count)
     metrics = read_metrics(f"{line[: count.start]} | {after}")
     is_training = _has_training_loss if count.may_be_a_setting else _shows_training  # not `batch: 32, lr: 0.1`
     if _is_evaluation(context, metrics) or not (stands_alone or is_training(metrics)):
@@ -231,7 +234,7 @@ def _before(line: str, count: Count) -> str:
 
 def _stands_alone(line: str, count: Count, before: str, after: str) -> bool:
     """Whether the count is a step even with no loss or learning rate beside it."""
-    if count.name in ("other", "fraction") or _MENTION.search(before[-16:]):
+    if count.name in ("other", "sum", "fraction") or _MENTION.search(before[-16:]):
         return False
     terse = _TERSE.match(after[:_CONTEXT_LENGTH]) or (count.total is None and _ONE_WORD.fullmatch(after))
     if not terse or _DOCKER.match(after):
@@ -239,7 +242,7 @@ def _stands_alone(line: str, count: Count, before: str, after: str) -> bool:
     label = line[count.start : count.digits_at]
     if " = " in label or "=[" in label or ("{" not in before and ('"' in label or "'" in label)):  # code or settings
         return False
-    if count.name in ("global", "step", "iter") or EPOCH.search(before):
+    if count.name in ("global", "step", "iter", "terse") or EPOCH.search(before):
         return True
     if (word := _LAST_WORD.search(before[-24:])) and word[1] not in _INTRODUCES_STEPS:
         return False
@@ -335,6 +338,16 @@ _STEP_RATE = re.compile(r" ?(?:s/ ?)?(?:it|iters?|steps?|batch|batches|ba|update
 _EPOCH_RATE = re.compile(r" ?(?:s/ ?)?epochs?(?:/s)?")
 _TRAINING_LABEL = re.compile(r"(?<![a-z])(?:train(?:ing)?|steps?|iter(?:ations?)?s?|(?:fine-?|pre)t[a-z]{3,7})\b")
 _OTHER_ACTIVITY = re.compile(r"\b(?![a-z-]{0,5}(?:train|tun|learn|runn|warn))[a-z]{3,16}ing\b")
+# `train` often names the data that is being prepared: a file, a folder, or the training set.
+_NAMES_DATA = re.compile(
+    r"""train(?:ing)? (?: [\w-]{0,64} (?:\.[a-z]|/(?!val|eval|step|iter))
+      | [\ _-] (?:data|sets?\b|split|files?\b|shard|[0-9]{5}-of
+                 |corpus|images|examples|samples|features|texts?\b|tokenizer|bpe) )
+    | /train
+    | \b(?:(?:down|pre)?load|map|filter|tokeni[sz]e|encode|extract|read|parse|(?:pre-?)?process|prepare|prefetch
+      |convert|cache|build|scan|copy|write|pack|shuffle|resize|embed)\b""",
+    re.VERBOSE | re.ASCII,
+)
 _ONLY_A_RANK = re.compile(r"\[?(?:rank|default)? ?[0-9]{0,9}\]?")
 _ONLY_BATCHES = re.compile(r"(?:mini[ -]?)?batch(?:es)?")  # inference labels its bars so too
 _COUNTS_EPOCHS = re.compile(r"\bepochs?\W*$")
@@ -382,7 +395,9 @@ def _read_labelled_bar(label: str, bar: re.Match[str], nested: bool) -> Entry | 
     unlabelled = not entry.metrics and _ONLY_A_RANK.fullmatch(label)
     if unlabelled or (_ONLY_BATCHES.fullmatch(label) and not _shows_training(entry.metrics)):
         kind = Kind.INNER_BAR if nested and unlabelled else Kind.BARE_BAR
-        return entry._replace(kind=kind, nested=nested, seconds_per_count=_bar_pace(bar)) if entry.total else None
+        maps_data = "ba" in bar["rate"].split("/")  # the unit of `datasets.map`
+        bare = entry._replace(kind=kind, nested=nested, seconds_per_count=_bar_pace(bar))
+        return bare if entry.total and not maps_data else None
     return _if_training(entry, label)
 
 
@@ -390,7 +405,7 @@ def _if_training(entry: Entry, label: str) -> Entry | None:
     """Keeps a bar that shows a loss, or whose label names training or an epoch."""
     epoch = EPOCH.search(label)
     if not _shows_training(entry.metrics) and (
-        _OTHER_ACTIVITY.search(label) or not (epoch or _TRAINING_LABEL.search(label))
+        _OTHER_ACTIVITY.search(label) or _NAMES_DATA.search(label) or not (epoch or _TRAINING_LABEL.search(label))
     ):
         return None
     if not epoch:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..._steps.log_lines import Guess
 from .classify import NO_STEP, PAUSES, TRAINING_BARS, Entry, Kind, has_explicit_training_loss
 
 _MAX_LOOPS = 32  # these two keep memory flat, whatever is printed
@@ -17,6 +18,8 @@ _MAX_REMEMBERED = 4096
 _MOVES_TO_LEAD = 2  # while the leader stands still; one could be a stray line
 _MOVES_TO_LEAD_AGAIN = 8  # more, so that two counts of similar pace do not keep changing places
 _MUCH_SLOWER = 3  # a training step is slower than an item of data by this, and validation than training is not
+_FASTEST_STEP_S = 0.001  # a bare bar that is faster goes over data, whatever is printed after it
+_FASTEST_LIKELY_STEP_S = 0.005  # and one that is faster than this probably does, unless it comes round again
 _USUAL_LAG = 2  # lines by which a rank may trail before anything has shown that there are several
 
 _TQDM_BARS = (Kind.BAR, Kind.BARE_BAR)  # which are drawn at zero before their first step
@@ -30,6 +33,7 @@ class Progress(NamedTuple):
     advance: int | None = None
     pause: bool = False
     resumed: bool = False
+    guess: Guess | None = None
 
 
 _NO_PROGRESS = Progress()
@@ -45,6 +49,7 @@ class StepCounting:
         self._keras_epoch: int | None = None
         self._last_loss_pair: int | None = None
         self._under_epochs_bar = False
+        self._has_guessed = False
         self._paused = False  # an evaluation or a checkpoint has come since the last step
         self._paused_directly = False  # and no unreported step came before it
 
@@ -53,6 +58,8 @@ class StepCounting:
         if entry.kind is Kind.INNER_BAR and self._under_epochs_bar:
             entry = entry._replace(kind=Kind.BARE_BAR)
         is_pause = entry.kind in PAUSES or entry.kind is Kind.LOSS_PAIR or self._opens_epoch(entry)
+        if entry.metrics and self._last_bar:
+            self._last_bar.see_beside(entry)
         progress = self._dispatch(entry)
         if progress.step is None:
             return Progress(pause=True) if is_pause and self._begin_pause(entry) else progress
@@ -73,7 +80,7 @@ class StepCounting:
             return self._count_keras_bar(entry._replace(epoch=self._keras_epoch))
         if entry.kind is Kind.LOSS_PAIR:
             return self._count_loss_pair(entry._replace(name="loss pair"))
-        if entry.kind is Kind.BAR_METRICS and self._last_bar:
+        if entry.kind is Kind.BAR_METRICS and self._last_bar and not self._last_bar.went_over_data:
             self._last_bar.trains = True
             return Progress(self._last_bar.counter.latest.step, 0)
         if entry.kind is Kind.SCORES and self._last_bar and self._last_bar.counter.finished:
@@ -102,6 +109,8 @@ class StepCounting:
         if entry.kind in _TQDM_BARS and not entry.step:
             if loop:
                 loop.counter.reopened = True
+            elif self._last_bar and self._last_bar.is_in_doubt and self._last_bar.counter.at_end:
+                self._last_bar = None  # a loss from now on is the new bar's
             return _NO_PROGRESS
         if loop:
             advance = self._continue_loop(loop, entry)
@@ -113,14 +122,16 @@ class StepCounting:
         elif loop is self._leader:
             self._last_bar = None
         beside_a_bar = self._leader is not loop and self._leader and self._leader.counter.is_bar
-        return _NO_PROGRESS if beside_a_bar and not loop.trains else Progress(entry.step, advance)
+        return _NO_PROGRESS if beside_a_bar and not loop.trains else Progress(entry.step, advance, guess=loop.guess)
 
     # Which loop leads
 
     def _add_loop(self, entry: Entry) -> _Loop:
         if len(self._loops) >= _MAX_LOOPS:
-            del self._loops[next(key for key, loop in self._loops.items() if loop is not self._leader)]
+            self._loops.pop(next(key for key, loop in self._loops.items() if loop is not self._leader)).decide(False)
         loop = _Loop(_Counter(entry), trains=entry.kind is not Kind.BARE_BAR, nested=entry.nested)
+        if not loop.trains:
+            loop.guess, self._has_guessed = Guess(), True
         self._loops[entry.name, entry.total] = loop
         return loop
 
@@ -149,6 +160,8 @@ class StepCounting:
         is_epoch_loop = is_bare and self._is_epoch_loop(loop)
         loop.repeats |= is_epoch_loop
         loop.trains |= not is_bare
+        if not is_bare:
+            loop.decide(True)
         advance = loop.counter.advance(entry)
         if loop is leader:
             return 0 if advance == 0 else self._lead(loop, advance)
@@ -156,7 +169,7 @@ class StepCounting:
             return self._lead(loop, None)
         if advance == 0 or (not loop.trains and leader and leader.established):
             return 0
-        if loop.backlog > 0:
+        if loop.backlog > 0 and not (leader and leader.is_in_doubt):
             loop.backlog -= advance or 0
             return 0
         loop.moves += 1
@@ -181,11 +194,29 @@ class StepCounting:
     def _lead(self, leader: _Loop, advance: int | None) -> int | None:
         self._leader = leader
         leader.counted += advance or 0
+        if self._has_guessed:
+            self._revise_guesses(leader, advance)
         for loop in self._loops.values():
             loop.moves = 0
             if leader.counter.is_bar and not loop.counter.is_bar:
                 loop.backlog += advance or 0
         return advance
+
+    def _revise_guesses(self, leader: _Loop, advance: int | None) -> None:
+        """Believes the bare bar that leads at the pace of training, until a surer count takes over from it."""
+        others = [loop for loop in self._loops.values() if loop is not leader]
+        if leader.guess and leader.is_in_doubt:
+            leader.guess.trains = leader.has_pace_of_training
+            if advance and any(loop.trains and loop.moves and loop.established for loop in others):
+                leader.decide(True)  # it goes on moving between step lines
+        if not leader.established or (leader.guess and not leader.guess.trains):
+            return
+        for loop in others:
+            if loop.guess and loop.is_in_doubt:
+                if leader.counted and not leader.is_in_doubt:
+                    loop.decide(False)
+                elif leader.counter.is_bar or abs(leader.counter.latest.step - loop.counter.latest.step) > 1:
+                    loop.guess.trains = False  # but not for one line that sums the bar up
 
     # Evaluations and checkpoints, whose time can be left out of the steps that follow them
 
@@ -231,6 +262,35 @@ class _Loop:
     backlog: int = 0  # steps that a leading bar has reported and these lines, perhaps buffered, have not reached
     moves: int = 1  # since the leader last moved
     moves_to_lead: int = _MOVES_TO_LEAD
+    guess: Guess | None = None  # of a bare bar
+
+    @property
+    def is_in_doubt(self) -> bool:
+        """Whether its steps can still be taken back."""
+        return self.guess is not None and not self.guess.is_final
+
+    @property
+    def has_pace_of_training(self) -> bool:
+        """Whether it is slow enough, or shows no rate."""
+        fastest_s = _FASTEST_STEP_S if self.repeats else _FASTEST_LIKELY_STEP_S
+        return not 0 < self.counter.latest.seconds_per_count < fastest_s
+
+    @property
+    def went_over_data(self) -> bool:
+        """Whether it has ended, and was too fast for any training."""
+        return self.is_in_doubt and self.counter.at_end and 0 < self.counter.latest.seconds_per_count < _FASTEST_STEP_S
+
+    def decide(self, trains: bool) -> None:
+        """Ends the doubt about a bare bar. One that was taken for data may still prove to train from here on."""
+        if self.guess and (trains or self.is_in_doubt):
+            self.guess.trains, self.guess.is_final = trains, True
+
+    def see_beside(self, entry: Entry) -> None:
+        """Takes a line with metrics that follows this bar, and may show that it trains."""
+        if self.is_in_doubt and entry.kind in (Kind.BAR_METRICS, Kind.SCORES, Kind.EVALUATION):
+            is_its_loss = entry.kind is Kind.BAR_METRICS or has_explicit_training_loss(entry.metrics)
+            if (is_its_loss or self.repeats) and entry.step <= 0 and not self.went_over_data:
+                self.decide(True)
 
     @property
     def established(self) -> bool:
@@ -240,6 +300,8 @@ class _Loop:
     def could_validate(self, other: _Loop) -> bool:
         """Whether this bare bar looks like the validation that goes with another."""
         own, others = self.counter.latest, other.counter.latest
+        if self.has_pace_of_training and not (other.has_pace_of_training or other.scored):
+            return False
         shorter = (own.total or 0) < (others.total or 0)
         return other.scored or (shorter and own.seconds_per_count <= _MUCH_SLOWER * others.seconds_per_count)
 

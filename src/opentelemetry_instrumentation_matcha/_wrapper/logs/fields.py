@@ -27,14 +27,18 @@ def to_int(digits: str) -> int:
 # Counts
 
 _MAX_COUNTS_TRIED = 8  # bounds the work on a line that is full of numbers
+_MAX_TERSE_LENGTH = 192  # a logger's prefix, and the first few fields
+
+_INDEX = r"(?:_?(?:idx|id|index|num|number|count|cnt|no)|\ (?:idx|index|number|no\.?))?"  # as in `step_idx`
 
 # In order of preference, for a line that has several: `epoch 2 | iter 80 step 20`.
 _COUNT_NAMES = {
-    "global": r"global[_ ]?(?:step|iter)s?|num_updates",
-    "step": r"(?:(?:train|training|opt|optim|optimizer|cur|current)_?)?step(?:_num)?",
-    "iter": r"(?:(?:train|training|cur|current)_)?(?:iter(?:ation|_num|\(train\))?|itr)",
-    "batch": r"(?:mini-?)?batch(?:_idx)?",
+    "global": rf"global[_ -]?(?:step|iter|iteration)s?{_INDEX}|num_updates|g_?step",
+    "step": rf"(?:(?:train|training|opt|optim|optimizer|update|cur|curr|current|n)_?)?step{_INDEX}",
+    "iter": rf"(?:(?:train|training|cur|curr|current|n)_?)?(?:iter(?:ation|\(train\))?|itr){_INDEX}",
+    "batch": rf"(?:mini-?)?batch{_INDEX}",
     "other": r"steps|iters|iterations|updates?|it",  # as often a setting as a count
+    "sum": r"tot(?:al)?[_ -]?(?:step|iter|iteration|it|batch|update)(?:s|es)?",  # so far, or else planned
 }
 _PREFERENCE = list(_COUNT_NAMES)
 _NAMED_COUNT = re.compile(
@@ -51,6 +55,16 @@ _FRACTION = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _EPOCH_AND_BATCH = re.compile(rf"\[(?P<epoch>[0-9]{{1,9}}), {{1,12}}(?P<count>{INTEGER})\](?= {{1,4}}loss)")
+_EPOCH_AND_BATCHES = re.compile(rf"\b(?P<epoch>[0-9]{{1,9}})epoch:train:[0-9]{{1,18}}-(?P<count>{INTEGER})batch")
+# So short a name may mean seconds, a size or a seed. It counts steps only as a field of its own, with a loss to follow.
+_TERSE_COUNT = re.compile(
+    rf"""(?<![^ |\[,]) (?:s|st|stp|gs|i|it) [:=]\ {{0,8}} (?P<count>{INTEGER}) (?:/(?P<total>{INTEGER}))? (?=[ |\],])
+    (?=.{{0,64}}? (?<![\w/]) (?:trl|tl|l|ls|(?:tr|trn|train)_?(?:l|loss)|loss) [:=\ ]\ {{0,4}}
+       (?:-?[0-9]{{1,9}}\.[0-9]|nan))""",
+    re.VERBOSE | re.ASCII,
+)
+# A word or a number that makes the next letter its unit, as in `elapsed s: 12` and `took 3 s: 12`.
+_WANTS_A_UNIT = re.compile(r"(?:^| )(?:(?!info |debug |train )[a-z_]+|(?<!epoch )(?<!ep )(?<!: )[0-9.]+) $")
 _COUNTS_SOMETHING_ELSE = re.compile(
     r"(?:fold|trial|rank|gpu|node|worker|layer|phase|stage|round|run|shard|file|task|acc|accuracy|correct|episode)"
     r"[ :=#(]{0,4}$"
@@ -60,7 +74,7 @@ _COUNTS_SOMETHING_ELSE = re.compile(
 class Count(NamedTuple):
     """A number that may count steps, and where it stands in its line."""
 
-    name: str  # one of _COUNT_NAMES, or `bracket`, `fraction` or `samples` for a count with no name
+    name: str  # one of _COUNT_NAMES, `terse`, or `bracket`, `fraction` or `samples` if it has no name
     step: int
     total: int | None
     start: int
@@ -71,12 +85,12 @@ class Count(NamedTuple):
     @property
     def may_be_a_setting(self) -> bool:
         """Whether it could as well be part of a configuration, as `batch: 32` and `steps: 1000` are."""
-        return self.name in ("batch", "other") and not self.total
+        return self.name in ("batch", "other", "sum") and not self.total
 
 
 def find_count(line: str) -> Count | None:
     """Finds the number that is most likely to count steps."""
-    return find_named_count(line) or _find_fraction(line) or _find_epoch_and_batch(line)
+    return find_named_count(line) or _find_terse(line, len(line)) or _find_fraction(line) or _find_epoch_and_batch(line)
 
 
 def find_named_count(line: str) -> Count | None:
@@ -85,10 +99,23 @@ def find_named_count(line: str) -> Count | None:
         _count(next(name for name in _COUNT_NAMES if found[name]), found)
         for found in itertools.islice(_NAMED_COUNT.finditer(line), _MAX_COUNTS_TRIED)
     ]
-    best = min(counts, key=lambda count: _PREFERENCE.index(count.name), default=None)
-    if best and best.may_be_a_setting:  # `[5/100] loss 2.1 batch 32`
-        return _find_fraction(line[: best.start]) or best
+    if not counts:
+        return None
+    if (first := counts[0]).name == "sum" and "s" not in line[first.start : first.digits_at].replace("step", ""):
+        best = first  # `total step: 900, batch: 20`. In the plural, or after another count, it may be the plan
+    else:
+        best = min(counts, key=lambda count: _PREFERENCE.index(count.name))
+    if best.may_be_a_setting:  # `[5/100] loss 2.1 batch 32`
+        return _find_fraction(line[: best.start]) or _find_terse(line, best.start) or best
     return best
+
+
+def _find_terse(line: str, latest_start: int) -> Count | None:
+    """Finds the count of `s:120 trl:2.31`."""
+    found = _TERSE_COUNT.search(line, 0, _MAX_TERSE_LENGTH)
+    if not found or found.start() > latest_start or _WANTS_A_UNIT.search(line, 0, found.start()):
+        return None
+    return _count("terse", found)
 
 
 def _find_fraction(line: str) -> Count | None:
@@ -115,8 +142,8 @@ def _find_fraction(line: str) -> Count | None:
 
 
 def _find_epoch_and_batch(line: str) -> Count | None:
-    """Finds the count of `[2,  4000] loss: 1.85`."""
-    if not (found := _EPOCH_AND_BATCH.search(line)):
+    """Finds the count of `[2,  4000] loss: 1.85`, or of ESPnet's `2epoch:train:101-200batch`."""
+    if not (found := _EPOCH_AND_BATCH.search(line) or ("epoch:" in line and _EPOCH_AND_BATCHES.search(line))):
         return None
     step, epoch = to_int(found["count"]), int(found["epoch"])
     return Count("batch", step, None, found.start(), found.start("count"), found.end(), epoch)
@@ -148,6 +175,7 @@ _LABEL_REVERSED = re.compile(
     (?P<label> (?:\)[^()]{1,24}\(\ ?)? [\w@][\w./@-]* (?:\ [\w@][\w./@-]*){0,5} )""",
     re.VERBOSE | re.ASCII,
 )
+_KEY_REVERSED = re.compile(r""" *[:=\uff1a] *["']?([+-]?[\w./@-]*[^\W\d_])""")
 _PUNCTUATION = re.compile(r"[^a-z0-9]+")
 _SOURCE_FILES = (".py", ".cc", ".cpp", ".cu")
 _FILLERS = {"info", "debug", "warning", "done", "completed", "finished", "is", "was", "and", "with", "the", "batches"}
@@ -155,6 +183,7 @@ _PREPOSITIONS = {"to", "of", "at", "in", "on", "for", "from", "by", "than", "aft
 _SPLITS = {"train", "training", "val", "valid", "validation", "eval", "test"}
 _NOT_METRICS = {
     *("step", "iter", "iteration", "warmup_step", "epoch_step", "micro_step", "global_step", "val_step", "eval_step"),
+    *("step_idx", "step_id", "val_step_idx", "total_step", "total_steps"),
     *("energy", "avg_power", "peak_power", "samples", "matcha_energy", "total", "duration"),
     *("eta", "v_num", "rank", "local_rank", "pid", "dp", "pp", "tp"),
 }
@@ -191,6 +220,16 @@ def read_metrics(text: str) -> dict[str, float]:
 
 @functools.lru_cache(maxsize=1024)  # a job prints the same labels on every line
 def _read_label(before: str) -> _Label | None:
+    return _read_plain_label(before) or _read_label_as_written(before)
+
+
+def _read_label_as_written(before: str) -> _Label | None:
+    """Reads a key that has no plain form, such as `λ_1` or `reward+`."""
+    key = _KEY_REVERSED.match(before[::-1])
+    return _Label(name, True) if key and ((name := key[1][::-1]).endswith(("+", "-")) or not name.isascii()) else None
+
+
+def _read_plain_label(before: str) -> _Label | None:
     if not (found := _LABEL_REVERSED.match(before[::-1])):
         return None
     sign, label = found["sign"], found["label"][::-1]

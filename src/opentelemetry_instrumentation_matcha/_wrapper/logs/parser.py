@@ -44,14 +44,14 @@ class LogParser:
         entries, takes_suffix = classify(text, self.step_pattern)
         report = None
         for entry in entries:
-            step, advance, pause, resumed = self._counting.follow(entry)
+            step, advance, pause, resumed, guess = self._counting.follow(entry)
             metrics = entry.metrics
             if step is None and entry.kind in (*TRAINING_BARS, Kind.INNER_BAR):
                 metrics = {}
             elif step is None and entry.kind is Kind.LOSS_PAIR:
                 metrics = scores_among(metrics)
             if (metrics := _recordable(metrics)) or step is not None or pause:
-                latest = LogReport(step, advance, metrics, takes_suffix and step is not None, pause, resumed)
+                latest = LogReport(step, advance, metrics, takes_suffix and step is not None, pause, resumed, guess)
                 report = _merge(report, latest) if report else latest
         return report
 
@@ -184,17 +184,18 @@ class LogStream:
 
 # A block's shape matches it byte for byte: lower case, every digit 0, and every line ending in a line feed.
 _SHAPE = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ123456789\r\t", b"abcdefghijklmnopqrstuvwxyz000000000\n ")
-_THEN_A_NUMBER = rb"""[ :=#"'\[(]*[0\x1b]"""
+_THEN_AN_INDEX = rb"""(?:s|[_ ]?(?:i(?:dx?|ndex)|n(?:um(?:ber)?|o\.?)|c(?:ou)?nt)|)[ :=#"'\[(]*[0\x1b]"""
+_REST_OF_LOSS = rb"""oss(?:[^ a-z:=\n][^ :=\n]{0,24}|es| train| value|)[ :="'\[]+(?:[-.0\x1b]|nan|inf|tensor|array)"""
+_REST_OF_TERSE_LOSS = rb"[:=](?:(?<=trl.)|(?<=[ |,_t]l.)) *[-0n]|s[:=](?<=[ |,]ls.)"  # `trl:`, `tl:`, `l:` or `ls:`
 # Each starts with a literal, which `re` finds ten times as fast as it finds one of several.
 _KEYWORDS = [
     re.compile(keyword + rb"[^\n]*")
     for keyword in (
-        rb"step(?:s|_num|)" + _THEN_A_NUMBER,
-        rb"it(?:(?:er|erations?|ers|er_num|er\(train\)|r)" + _THEN_A_NUMBER + rb"|/s| \[0)",
-        rb"""loss(?:[^ a-z:=\n][^ :=\n]{0,24}|es| train| value|)[ :="'\[]+(?:[-.0\x1b]|nan|inf|tensor|array)""",
+        rb"step" + _THEN_AN_INDEX,
+        rb"it(?:(?:er(?:ation|\(train\)|)|r)" + _THEN_AN_INDEX + rb"|/s| \[0)",
+        rb"l(?:" + _REST_OF_LOSS + rb"|r[ :=]+[0\x1b]|" + _REST_OF_TERSE_LOSS + rb")",
         rb"/(?:it\b|\x1b|[ 0][ 0,]{0,32}[\[\](\x1b])",
-        rb"ch(?:eckpoint(?![^ :\n])|(?<=epoch|batch)(?:_idx|)" + _THEN_A_NUMBER + rb")",
-        rb"lr[ :=]+[0\x1b]",
+        rb"ch(?:eckpoint(?![^ :\n])|(?<=epoch|batch)" + _THEN_AN_INDEX + rb")",
         rb"v(?:al[a-z]{0,7}[ _/](?:acc|ppl|perplexity|bpb)|ed(?<=saved))",
         rb"test[ _/](?:acc|ppl|perplexity|bpb)",
     )
