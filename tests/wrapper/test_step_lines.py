@@ -1,21 +1,27 @@
 """From reported lines to step windows and estimates, on the manual clock."""
 
 import contextlib
+import json
 import re
+from pathlib import Path
 
 import pytest
 
 from opentelemetry_instrumentation_matcha import MatchaInstrumentor
 from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser
+from opentelemetry_instrumentation_matcha._wrapper.own_steps import OwnSteps
 from opentelemetry_instrumentation_matcha._wrapper.step_lines import JobLog
 from support.nvml import GPU_IS_LOST
+
+LABELLED = Path(__file__).parents[3] / "shared" / "data" / "loglines-more.json"
 
 
 @contextlib.contextmanager
 def wrapped(bench):
     """Gives a function that prints a job's text after some work, and returns what the user then sees."""
     with bench.running():
-        lines = JobLog(LogParser(), MatchaInstrumentor()._runtime.run, series=None).new_listener()
+        run = MatchaInstrumentor()._runtime.run
+        lines = JobLog(LogParser(), run, OwnSteps(run.process), series=None).new_listener()
 
         def log(seconds, text, watts=None):
             bench.work(seconds, watts)
@@ -94,8 +100,71 @@ def test_other_ranks_lines_add_no_step_and_the_first_value_stands(bench):
     assert (last["matcha.train.metric.loss"], last["matcha.train.metric.grad_norm"]) == (1.0, 3.0)
 
 
-def bar(count, total, label=""):
-    return f"{label}{100 * count // total:3}%|██  | {count}/{total} [00:04<00:09,  2.50it/s]"
+def bar(count, total, label="", rate=2.5):
+    return f"{label}{100 * count // total:3}%|██  | {count}/{total} [00:04<00:09,  {rate:.2f}it/s]"
+
+
+def whole_bar(total, **options):
+    return [bar(count, total, **options) for count in range(0, total + 1, total // 4)]
+
+
+LINES = [f"step {n} loss 2.5" for n in (1, 2, 3)]
+
+
+@pytest.mark.parametrize(
+    ("lines", "last_steps"),
+    [
+        pytest.param(whole_bar(800) + LINES, [2, 3], id="data, then lines"),
+        pytest.param(whole_bar(800) * 2 + whole_bar(40) + LINES, [2, 3], id="several passes over data"),
+        pytest.param(whole_bar(800)[:2] + [bar(201, 800), *LINES], [3], id="a bar that is cut short"),
+        pytest.param([*whole_bar(8), "step 8 loss 2.5", "step 16 loss 2.5"], [16], id="equal by chance"),
+        pytest.param(whole_bar(800) + whole_bar(8, label="Training: "), [4, 6, 8], id="data, then a labelled bar"),
+        pytest.param(whole_bar(800, rate=90) + whole_bar(8), [4, 6, 8], id="data, then a bare bar"),
+        pytest.param(whole_bar(800, rate=250) + whole_bar(8, rate=150), [4, 6, 8], id="data, then fast training"),
+        pytest.param(whole_bar(800, rate=250), [], id="only data"),
+        pytest.param([*whole_bar(800, rate=9000), "{'loss': 2.5}"], [], id="data, then a trainer with no bar"),
+        pytest.param(whole_bar(8), [4, 6, 8], id="only training"),
+        pytest.param([*whole_bar(8), "step 8 loss 2.5"], [4, 6, 8], id="training and its summary"),
+        pytest.param([*whole_bar(8, rate=250), "{'train_loss': 2.5}"], [4, 6, 8], id="fast, with a loss"),
+        pytest.param(whole_bar(8, rate=250) * 2, [4, 6, 8, 2, 4, 6, 8], id="fast, with epochs"),
+    ],
+)
+def test_a_bare_bar_counts_only_if_it_turns_out_to_train(bench, lines, last_steps):
+    with wrapped(bench) as log:
+        for line in lines:
+            log(3, f"{line}\n")
+    assert [last for last, _ in counted(bench)] == last_steps
+
+
+@pytest.mark.parametrize(("beside", "seconds"), [("{'loss': 2.5}", 10), ("step 2 loss 2.5", 10), ("hello", 320)])
+def test_a_bare_bars_steps_are_held_back_until_a_loss_or_five_minutes(bench, beside, seconds):
+    with wrapped(bench) as log:
+        for count in (1, 2):
+            log(1, f"{bar(count, 99)}\n")
+        log(10, f"{beside}\n")
+        assert not counted(bench)
+        log(1, f"{bar(3, 99)}\n")
+        bench.work(seconds)
+        assert counted(bench) == [(2, 1), (3, 1)]
+
+
+def test_a_burst_after_a_bar_over_data_is_the_warm_up(bench):
+    with wrapped(bench) as log:
+        log(1, "\n".join([*whole_bar(800), *LINES, ""]))
+    assert counted(bench) == [(3, 3)]
+
+
+@pytest.mark.skipif(not LABELLED.exists(), reason="the labelled lines are not here")
+@pytest.mark.parametrize("number", range(5))
+def test_the_labelled_logs(bench, number):
+    lines = json.loads(LABELLED.read_text(encoding="utf-8"))[number]["lines"]
+    with wrapped(bench) as log:
+        for line in lines:
+            log(1, f"{line['text']}\n")
+    steps = [line for line in lines if line["step"] is not None][1:]  # the first has no known start
+    for span, line in zip(bench.spans("train.step"), steps, strict=True):
+        assert span.attributes["matcha.step"] == line["step"]
+        assert {name: span.attributes[f"matcha.train.metric.{name}"] for name in line["metrics"]} == line["metrics"]
 
 
 def last_window_s(bench):

@@ -24,6 +24,7 @@ SUMMARY = (
     r"matcha_energy gpus:Stand-in GPU total:\d+J \(\d+\.\d\dWh\) "
     r"duration:\d+\.\ds avg_power:\d+W peak_power:\d+W samples:\d+"
 )
+NO_STEPS = r"matcha: no steps were found.*\n"
 BYTES = {"text": False}
 
 COUNTS_SIGNALS = """
@@ -134,7 +135,7 @@ def test_a_bad_command_line_stops_it_before_the_job(tmp_path, monkeypatch, capsy
 def test_the_jobs_flags_may_look_like_ours_and_ours_may_be_shortened(jobs, ours):
     module = sys.executable, "-m", "opentelemetry_instrumentation_matcha"  # which is the same command
     done = jobs.run(*module, *ours.split(), "echo", "--o", "x", "--otl", "--=", "--json", "--", "-h")
-    assert (done.stdout.splitlines()[0], done.stderr) == ("--o x --otl --= --json -- -h", "")
+    assert (done.stdout.splitlines()[0], re.sub(NO_STEPS, "", done.stderr)) == ("--o x --otl --= --json -- -h", "")
     assert bool(jobs.records()) == ("run.jsonl" in ours)
 
 
@@ -148,8 +149,8 @@ def test_bytes_pass_unchanged_and_the_streams_stay_apart(jobs, verb):
 
 
 def test_streams_that_share_a_file_keep_their_order(jobs):
-    command = "for i in $(seq 300); do echo out $i; echo err $i >&2; done"
-    done = jobs.run(MATCHA, "wrap", "sh", "-c", command, popen=BYTES | {"stderr": subprocess.STDOUT})
+    command = "for i in $(seq 300); do echo out $i; echo err $i >&2; done; exit 3"
+    done = jobs.run(MATCHA, "wrap", "sh", "-c", command, status=3, popen=BYTES | {"stderr": subprocess.STDOUT})
     assert without_summary(done.stdout).decode() == "".join(f"out {i}\nerr {i}\n" for i in range(1, 301))
 
 
@@ -282,7 +283,7 @@ def test_the_job_runs_and_one_warning_names_the_cause(jobs, host, verb, trouble)
         if trouble == "no sensor":
             host.gpus[0].has_power = host.gpus[0].has_counter = host.gpus[0].sample_gap_s = 0
         done = jobs.run(MATCHA, verb, *flags, "sh", "-c", "sleep 0.6; echo worked")
-    (warning,) = [line for line in done.stderr.splitlines() if "exporter pushing" not in line]
+    (warning,) = [line for line in re.sub(NO_STEPS, "", done.stderr).splitlines() if "exporter pushing" not in line]
     assert cause in warning
     assert done.stdout.startswith("worked\n")
     assert ("matcha_energy" in done.stdout) == (trouble not in ("no GPU", "no sensor"))
@@ -299,9 +300,10 @@ def test_a_dead_collector_costs_one_warning_and_is_not_billed_to_the_run(jobs):
 
 def test_a_full_disk_under_the_jobs_own_output_does_not_end_it(jobs):
     done = jobs.run("sh", "-c", f"{MATCHA} wrap sh -c 'echo a; sleep 0.2; echo b; touch ran' >/dev/full")
-    assert done.stderr == "matcha: the job's output cannot be written (No space left on device); the job goes on\n"
+    said = re.sub(NO_STEPS, "", done.stderr)
+    assert said == "matcha: the job's output cannot be written (No space left on device); the job goes on\n"
     assert (jobs.folder / "ran").exists()
 
 
 def test_a_closed_stdout_stays_closed(jobs):
-    assert jobs.run("sh", "-c", f"{MATCHA} wrap sh -c 'test ! -e /proc/$$/fd/1' >&-").stderr == ""
+    assert re.fullmatch(NO_STEPS, jobs.run("sh", "-c", f"{MATCHA} wrap sh -c 'test ! -e /proc/$$/fd/1' >&-").stderr)

@@ -274,16 +274,17 @@ def test_wrap_says_when_a_job_that_went_well_had_no_steps(jobs):
     jobs.env |= {"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none", "OTEL_LOGS_EXPORTER": "none"}
     own_steps = jobs.script(TAKES_STEPS.replace("print", "str"))
     commands = [
-        ("wrap", "echo working"),
-        ("wrap", "echo step 1 loss 2.5; sleep 0.1; echo step 2 loss 2.4"),
-        ("wrap", f"{INSTRUMENT} {sys.executable} {own_steps}"),
-        ("wrap", "trap 'exit 3' EXIT"),
-        ("run", "echo working"),
+        (["wrap"], "echo working"),
+        (["wrap", r"--step-pattern=Tick (\d+)"], "echo tick 1; echo tick 2"),
+        (["wrap"], "echo step 1 loss 2.5; sleep 0.1; echo step 2 loss 2.4"),
+        (["wrap"], f"{INSTRUMENT} {sys.executable} {own_steps}"),
+        (["run"], "echo working"),
     ]
-    started = [jobs.start(MATCHA, verb, "sh", "-c", f"{command}; sleep 5") for verb, command in commands]
-    said = [jobs.finish(job, status).stderr for job, status in zip(started, (0, 0, 0, 3, 0), strict=True)]
-    assert re.fullmatch(r"matcha: no steps were found.*--step-pattern\n", said[0])
-    assert said[1:] == [""] * 4
+    started = [jobs.start(MATCHA, *ours, "sh", "-c", f"{command}; sleep 0.2") for ours, command in commands]
+    said = [jobs.finish(job).stderr for job in started]
+    assert re.fullmatch(r"matcha: no steps were found.*describe yours with --step-pattern.*\n", said[0])
+    assert r"--step-pattern 'Tick (\d+)' must match" in said[1]
+    assert said[2:] == [""] * 3
 
 
 @pytest.mark.parametrize(("printed", "lines"), [("", []), ("50%%", ["50%"]), (r"done\n", ["done"])])
@@ -292,3 +293,20 @@ def test_the_summary_of_run_has_its_own_line_in_a_file(jobs, printed, lines):
     jobs.run("sh", "-c", f"{MATCHA} run printf '{printed}' >log")
     *before, summary = (jobs.folder / "log").read_text().splitlines()
     assert (before, summary.split()[0]) == (lines, "matcha_energy")
+
+
+@pytest.mark.parametrize(
+    ("verb", "script", "status", "ended_by"),
+    [
+        ("run", "kill $PPID; exec sleep 60", 143, "SIGTERM"),
+        ("wrap", "trap 'exit 0' TERM; kill $PPID; while :; do sleep 0.1; done", 0, "SIGTERM"),
+        ("wrap", "kill $$", 143, "SIGTERM"),
+        ("run", "exit 143", 143, None),
+    ],
+    ids=["passed on", "the job ends cleanly", "the job alone", "only its status"],
+)
+def test_a_run_that_sigterm_ended_says_so(jobs, verb, script, status, ended_by):
+    jobs.with_gpus(300)
+    jobs.run(MATCHA, verb, OUTPUT, "sh", "-c", f"sleep 0.2; {script}", status=status, **exporting(jobs))
+    (end,), (run,) = jobs.records("session_end"), jobs.got.spans("train.run")
+    assert end.get("ended_by") == run.attributes.get("matcha.ended_by") == ended_by

@@ -103,7 +103,8 @@ class SignalRelay:
     """Passes signals on to the job. From its construction until `release`, none of them ends this process."""
 
     def __init__(self, command: Sequence[str]) -> None:
-        self.saw_ctrl_c = False
+        self.seen: set[int] = set()
+        """The signals that came before the job had exited."""
         self.after_exit: set[int] = set()
         """The signals that have come since `stop_relaying`."""
         self._numbers = [getattr(signal, name) for name in _RELAYED] if os.name == "posix" else [signal.SIGINT]
@@ -134,7 +135,7 @@ class SignalRelay:
             _send(child, number)
         while child.poll() is None:
             self._relay(child, self._take(wait_s=1.0), on_resize)
-        self.saw_ctrl_c |= signal.SIGINT in self._take(wait_s=0)
+        self.seen.update(self._before_start, self._take(wait_s=0))
         self._probe.stop()
         return child.returncode
 
@@ -154,7 +155,7 @@ class SignalRelay:
         if not set(arrived).isdisjoint(self._numbers):
             time.sleep(_SPREAD_S)
             arrived += self._take(wait_s=0)
-        self.saw_ctrl_c |= signal.SIGINT in arrived
+        self.seen.update(arrived)
         for number, count in Counter(arrived).items():
             if number == signal.SIGWINCH and on_resize():
                 _send(child, number)

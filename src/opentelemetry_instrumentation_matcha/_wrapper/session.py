@@ -27,6 +27,7 @@ from .._runtime.runtime import Runtime
 from .._runtime.settings import Settings
 from .._upload import exporters
 from . import child
+from .own_steps import OwnSteps
 from .telemetry import Telemetry
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ if TYPE_CHECKING:
 
 _STDOUT, _STDERR = 1, 2
 _LAST_LINES_WAIT_S = 0.1  # for the job's last steps to be read; brief, since the run is still being measured
-_SHORTEST_TRAINING_S = 5.0  # a briefer command is not expected to have steps
+_SHORTEST_TRAINING_S = 5.0  # a job that fails sooner is not expected to have steps
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,8 @@ class _Session:
 
         if options.has_otlp_flag or self._telemetry.is_scraped:
             self._telemetry.add_usematcha_series(run, counts_steps=parser is not None)
+        series = self._telemetry.usematcha_series
+        self._own_steps = OwnSteps(run.process, series.follow if series else None)
         self._log: JobLog | None = None
         self._output: OutputRelay | None = None
         if parser:
@@ -128,15 +131,18 @@ class _Session:
             self._output = None
             self._runtime.run.finish(error.status)
             return error.status
+        self._own_steps.listen()
         if output:
             output.start()
         returncode = self._signals.relay_until_exit(job, on_resize=output.resize if output else lambda: False)
-        self.was_interrupted = returncode == -signal.SIGINT and self._signals.saw_ctrl_c
+        self.was_interrupted = returncode == -signal.SIGINT and signal.SIGINT in self._signals.seen
         last_exports.begin()
         if output:
             output.job_has_exited()
             output.wait(_LAST_LINES_WAIT_S)
-        self._finish(status := child.status_of(returncode))
+        self._own_steps.catch_up()
+        was_terminated = returncode == -signal.SIGTERM or signal.SIGTERM in self._signals.seen
+        self._finish(status := child.status_of(returncode), ended_by="SIGTERM" if was_terminated else None)
         return status
 
     def close(self) -> bool:
@@ -159,14 +165,14 @@ class _Session:
         from .output import OutputRelay  # which Windows cannot import
         from .step_lines import JobLog
 
-        self._log = JobLog(parser, self._runtime.run, self._telemetry.usematcha_series)
+        self._log = JobLog(parser, self._runtime.run, self._own_steps, self._telemetry.usematcha_series)
         self._output = OutputRelay(self._log.new_listener)
 
-    def _finish(self, status: int) -> None:
-        if not (totals := self._runtime.run.finish(status)):
+    def _finish(self, status: int, ended_by: str | None) -> None:
+        if not (totals := self._runtime.run.finish(status, ended_by)):
             return
         is_long = totals.measurement.end - totals.measurement.start >= _SHORTEST_TRAINING_S
-        self._expects_steps = is_long and (status == 0 or self.was_interrupted)
+        self._expects_steps = is_long or status == 0 or bool(ended_by)
         if (wider := self._all_gpus.totals) and len(wider.measurement.gpus) > len(totals.measurement.gpus):
             say("another process of the run reports some of these GPUs, so only the summary has them; see --run-id")
             totals = wider
@@ -182,8 +188,8 @@ class _Session:
         with contextlib.suppress(OSError, AttributeError):  # there may be no stdout any more
             sys.stdout.flush()
             write_fully(_STDOUT, f"{line_break}{printable(line)}\n".encode(errors="replace"))
-        if self._expects_steps and self._log and not self._log.has_steps():
-            say("no steps were found, so there is only a total; print lines like `step 20`, or see --step-pattern")
+        if self._expects_steps and self._log and (advice := self._log.advice()):
+            say(advice)
 
 
 def _set_up_telemetry(options: Options, run_id: str) -> Telemetry:

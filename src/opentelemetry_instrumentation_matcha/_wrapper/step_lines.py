@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from .._job.notices import Notices
+from .._messages import printable
 from .._meter.window import Measurement
 from .._runtime.run import Run
 from .._steps.log_lines import LoggedSteps, LogReport
 from .._steps.tracker import StepWindow
 from .logs.parser import LogParser, LogStream
+from .own_steps import OwnSteps
 
 if TYPE_CHECKING:
     from .._outputs.usematcha import UsematchaOutput
@@ -20,11 +21,11 @@ if TYPE_CHECKING:
 class JobLog:
     """Connects the job's log to a run, and to usematcha's series if there are any."""
 
-    def __init__(self, parser: LogParser, run: Run, series: UsematchaOutput | None) -> None:
+    def __init__(self, parser: LogParser, run: Run, own_steps: OwnSteps, series: UsematchaOutput | None) -> None:
         self._parser = parser
         self._tracker = run.tracker
         self._series = series
-        self._own_steps = Notices(run.process, "steps")  # an instrumented process of the job says that it has some
+        self._own_steps = own_steps
         self._steps = LoggedSteps(run.tracker, self._publish)
         self._estimated: Measurement | None = None
 
@@ -32,9 +33,19 @@ class JobLog:
         """Makes the listener for one of the job's streams."""
         return StepLines(LogStream(self._parser), self._steps, self._suffix)
 
-    def has_steps(self) -> bool:
-        """Whether the job has logged a step, or reported one itself."""
-        return self._steps.has_seen_a_step or self._own_steps.has_one()
+    def advice(self) -> str | None:
+        """Says what to do if the job has neither logged steps nor counted any itself."""
+        if self._steps.has_counted or self._own_steps.exist():
+            return None
+        if pattern := self._parser.step_pattern:
+            return (
+                f"no steps were found, so there is only a total; --step-pattern '{printable(pattern.pattern)}' "
+                "must match lines whose number rises, and is case-sensitive"
+            )
+        return (
+            "no steps were found, so there is only a total; print lines like `step 20`, "
+            r"or describe yours with --step-pattern, as in 'tick (\d+)'"
+        )
 
     def _suffix(self) -> bytes:
         """Gives the text for the latest step's line. It is an estimate, where a span waits for the settled figure."""
@@ -47,10 +58,10 @@ class JobLog:
         return _format_suffix(estimate, steps.count)
 
     def _publish(self, window: StepWindow, measurement: Measurement) -> None:
-        if self._own_steps.has_one():  # the job records its steps, and knows them better
+        if self._own_steps.exist():  # the job records its steps, and knows them better
             self._tracker.publish_values(window.values, window.last, measurement.end)
-        else:
-            self._tracker.publish_steps(window, measurement)
+            return
+        self._tracker.publish_steps(window, measurement)
         if self._series:
             self._series.add_steps(window.steps(), measurement)
 
