@@ -15,12 +15,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .. import _semconv as names
-from .._job.process import OWNER_VARIABLE, JobProcess
+from .._job.process import JobProcess
 from .._log import Contained
 from .._messages import printable, say
 from .._meter.accounts import RunAccount, RunTotals
 from .._meter.devices import Scope
-from .._outputs.summary import summary_line
+from .._outputs.summary import Summary
 from .._records.destination import Stream, write_fully
 from .._runtime.exit import last_exports
 from .._runtime.runtime import Runtime
@@ -99,6 +99,8 @@ class _Session:
         stream = Stream(_STDERR) if options.records_to_stderr and sys.stderr else None
         self._runtime = Runtime(settings, process, command, stream=stream)
         run = self._runtime.run
+        self._summary = Summary(run.process, command, run.meter.clock, settings.tariff)
+        self._reported: RunTotals | None = None  # for the run, which may be less than the command's
         if (output := run.process.output) and settings.output not in (output, output.rstrip(os.sep)):
             say(f"the job runs on several hosts, so this one's records go to {output}")
 
@@ -122,7 +124,8 @@ class _Session:
         output = self._output
         with Contained("starting"):
             self._runtime.start(self._telemetry.tracer_provider, self._telemetry.meter_provider)
-        environment = {**environment, OWNER_VARIABLE: os.environ.get(OWNER_VARIABLE, "")}
+        environment = dict(environment)
+        self._runtime.run.process.add_to_environment(environment, self._runtime.run.spans.traceparent)
         self._signals.expect_child()
         try:
             job = child.start(self._command, environment, *(output.job_descriptors if output else ()))
@@ -169,7 +172,8 @@ class _Session:
         self._output = OutputRelay(self._log.new_listener)
 
     def _finish(self, status: int, ended_by: str | None) -> None:
-        if not (totals := self._runtime.run.finish(status, ended_by)):
+        totals = self._reported = self._runtime.run.finish(status, ended_by)
+        if not totals:
             return
         is_long = totals.measurement.end - totals.measurement.start >= _SHORTEST_TRAINING_S
         self._expects_steps = is_long or status == 0 or bool(ended_by)
@@ -179,15 +183,16 @@ class _Session:
         self._totals = totals
 
     def _summarize(self) -> None:
+        lines = [self._totals and self._summary.own_line(self._totals), *self._summary.total_lines(self._reported)]
         if self._output:
             self._output.wait()  # as the job itself would wait for a slow reader
-        if not (self._totals and (line := summary_line(self._totals))):
+        if not (text := "".join(f"{printable(line)}\n" for line in lines if line)):
             return
         is_mid_line = self._output.is_mid_line if self._output else _file_ends_mid_line(_STDOUT)
         line_break = "\n" if is_mid_line else ""
         with contextlib.suppress(OSError, AttributeError):  # there may be no stdout any more
             sys.stdout.flush()
-            write_fully(_STDOUT, f"{line_break}{printable(line)}\n".encode(errors="replace"))
+            write_fully(_STDOUT, f"{line_break}{text}".encode(errors="replace"))
         if self._expects_steps and self._log and (advice := self._log.advice()):
             say(advice)
 
