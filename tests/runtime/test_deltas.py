@@ -12,8 +12,9 @@ def _gpu(jobs, preloaded_sdk):
     jobs.env |= DELTA
 
 
-def test_the_last_deltas_have_a_second_of_their_own_and_the_jobs_are_left_alone(jobs):
-    jobs.instrumented("""
+@pytest.mark.parametrize("ending", ["", "metrics.get_meter_provider().shutdown()"])
+def test_the_last_deltas_have_a_second_of_their_own_and_the_jobs_are_left_alone(jobs, ending):
+    jobs.instrumented(f"""
         import time
         from opentelemetry import metrics, trace
 
@@ -23,6 +24,7 @@ def test_the_last_deltas_have_a_second_of_their_own_and_the_jobs_are_left_alone(
         counter.add(1)
         metrics.get_meter_provider().force_flush()
         counter.add(1)
+        {ending}
     """)
     ((*_, earlier, last),), ((*_, own),) = jobs.got.series("hw.energy"), jobs.got.series("own")
     assert last.time - earlier.time >= SECOND

@@ -120,12 +120,19 @@ class ExporterWatch:
             return result
 
     def _space_deltas(self) -> None:
-        export, spacing = self.parts.exporter.export, DeltaSpacing()
+        export, shutdown, spacing = self.parts.exporter.export, self.parts.processor.shutdown, DeltaSpacing()
+        is_shutting_down = False
+
+        @self._patches.wrap(self.parts.processor, "shutdown")
+        def note_and_shut_down(*args: Any, **kwargs: Any) -> Any:  # a job may do that before its exit
+            nonlocal is_shutting_down
+            is_shutting_down = True
+            return shutdown(*args, **kwargs)
 
         @self._patches.wrap(self.parts.exporter, "export")
         def space_and_export(metrics_data: Any, *args: Any, **kwargs: Any) -> Any:
             with _spacing:
-                spacing.see(metrics_data, is_exiting=self.overflow is not None)
+                spacing.see(metrics_data, is_exiting=is_shutting_down or self.overflow is not None)
             return export(metrics_data, *args, **kwargs)
 
     def _count_items(self) -> None:
