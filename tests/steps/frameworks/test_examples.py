@@ -106,6 +106,13 @@ def test_deepspeed_resumes_saves_pipelines_and_gives_way_to_the_trainer(jobs):
         inner = build(0)
         arguments = transformers.TrainingArguments("out", max_steps=2, save_strategy="no", use_cpu=True)
         Trainer(Model(2, 1), arguments, train_dataset=[{"x": torch.ones(2)}] * 16).train()
+
+        import opentelemetry_instrumentation_matcha as matcha
+
+        matcha.MatchaInstrumentor().uninstrument()
+        train(engine := build(1), 6)
+        with matcha.session():  # which has not seen the engine being built
+            train(engine, 2)
     """
     place = {
         "RANK": "0",
@@ -121,7 +128,8 @@ def test_deepspeed_resumes_saves_pipelines_and_gives_way_to_the_trainer(jobs):
         for step in steps
         for n in reversed(range(step["matcha.step_count"]))
     ]
-    assert counted == [("deepspeed", n) for n in (1, 2, 3, 4, 5, 1, 2)] + [("huggingface", 1), ("huggingface", 2)]
+    assert counted[:-2] == [("deepspeed", n) for n in (1, 2, 3, 4, 5, 1, 2)] + [("huggingface", 1), ("huggingface", 2)]
+    assert counted[-2:] == [("deepspeed", 7), ("deepspeed", 8)]
     assert [ENERGY in span.attributes for span in jobs.got.spans("train.checkpoint")] == [True]
 
 

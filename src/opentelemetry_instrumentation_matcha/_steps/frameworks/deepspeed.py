@@ -9,7 +9,7 @@ from typing import Any
 
 from ..._patches import Patches
 from ..._semconv import CHECKPOINT_SPAN, StepSource
-from .base import LoopCallback, guarded
+from .base import FrameworkHooks, LoopCallback, guarded
 
 
 class _EngineCallback(LoopCallback):
@@ -24,17 +24,18 @@ class _EngineCallback(LoopCallback):
 
     @guarded
     def building(self, engine: object) -> None:
-        self._begin(0, is_first_on_host=True)
-        self._followed, self._newest, self._is_mid_step = None, weakref.ref(engine), False
+        self._follow(engine, 0)
 
     @guarded
     def went_backward(self, engine: object, loss: Any) -> None:
+        self._join_late(engine)
         self._is_mid_step = True
         self._loss = loss.detach() if hasattr(loss, "detach") else None
 
     @guarded
     def stepping(self, engine: Any) -> None:
         """Afterwards, a scheduler has already set the next step's rate."""
+        self._join_late(engine)
         self._learning_rate = (getattr(engine.optimizer, "param_groups", None) or [{}])[0].get("lr")
 
     @guarded
@@ -62,6 +63,16 @@ class _EngineCallback(LoopCallback):
         if all(engine is None or engine() is None for engine in (self._followed, self._newest)):
             self._end()
 
+    def _follow(self, engine: object, last: int) -> None:
+        self._begin(last, is_first_on_host=True)
+        self._followed, self._newest, self._is_mid_step = None, weakref.ref(engine), False
+        weakref.finalize(engine, self.end_if_abandoned).atexit = False
+
+    def _join_late(self, engine: Any) -> None:
+        """Follow an engine that was built before we were hooked in, as is usual under a session."""
+        if not self._loop and (hooks := FrameworkHooks.installed) and not hooks.tracker().loops:
+            self._follow(engine, engine.global_steps)
+
 
 def watch(deepspeed: ModuleType, patches: Patches) -> None:
     """Patch DeepSpeed's engines so that our callback follows each training run."""
@@ -76,7 +87,6 @@ def watch(deepspeed: ModuleType, patches: Patches) -> None:
 
     def build(method: Any, engine: Any, /, *args: object, **kwargs: object) -> None:
         ours.building(engine)
-        weakref.finalize(engine, ours.end_if_abandoned).atexit = False
         method(engine, *args, **kwargs)
 
     def backward(method: Any, engine: Any, /, *args: object, **kwargs: object) -> object:
