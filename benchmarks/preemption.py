@@ -71,7 +71,7 @@ def errors_of_totals(seed):
         totals_j = [
             sum(span.attributes["matcha.energy_j"] for span in jobs.got.spans("train.run")),
             sum(point.value for point in energies.values()),
-            json.loads(jobs.run(MATCHA, "report", "--json", "runs").stdout)["total_energy_j"],
+            json.loads(jobs.run(MATCHA, "report", "--json", "runs").stdout)["runs"][0]["total_energy_j"],
         ]
     return [f"{true_j:,.0f} J", *(f"{total_j / true_j - 1:+.2%}" for total_j in totals_j)]
 
