@@ -79,6 +79,7 @@ class Runtime:
         self._framework_hooks = FrameworkHooks(lambda: self.run.tracker)
         self._patches = Patches()
         self.watchers = 0  # the instrumentor, and each session that marks no steps
+        self._watching = threading.Lock()
         self._finds_phases = self._is_stopped = False
 
     def start(self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None) -> None:
@@ -105,23 +106,17 @@ class Runtime:
 
     def watch_for_steps(self) -> None:
         """Hook the optimizers and frameworks that the settings ask for, until a matching `stop_watching`."""
-        self.watchers += 1
-        if self.watchers > 1:
-            return
-        if self.settings.auto_steps or self.settings.phases:
-            self._optimizer_hooks.install()
-        if self.settings.auto_steps:
-            self._framework_hooks.install()
-        if self.settings.phases:
-            self._finds_phases = True
-            self._connect_phases()
-            self._phase_hooks.install()
+        with self._watching:
+            self.watchers += 1
+            if self.watchers == 1:
+                self._install_hooks()
 
     def stop_watching(self) -> None:
         """Take those hooks out again, unless someone else is watching."""
-        self.watchers -= 1
-        if not self.watchers:
-            self._remove_hooks()
+        with self._watching:
+            self.watchers -= 1
+            if not self.watchers:
+                self._remove_hooks()
 
     def stop(self) -> None:
         """End the run, and leave the process as it was."""
@@ -155,6 +150,16 @@ class Runtime:
         self._job_spans.tracker, self._job_spans.queue = run.tracker, run.span_queue
         return run
 
+    def _install_hooks(self) -> None:
+        if self.settings.auto_steps or self.settings.phases:
+            self._optimizer_hooks.install()
+        if self.settings.auto_steps:
+            self._framework_hooks.install()
+        if self.settings.phases:
+            self._finds_phases = True
+            self._connect_phases()
+            self._phase_hooks.install()
+
     def _remove_hooks(self) -> None:
         self._finds_phases = False
         for hooks in (self._optimizer_hooks, self._framework_hooks, self._phase_hooks):
@@ -168,6 +173,7 @@ class Runtime:
         with Contained("setting up after a fork"):
             parent, has_ended = self.run, self.run.meter.closed
             parent.abandon()
+            self._watching = threading.Lock()  # a thread that the child does not have may hold the old one
             run = self._switch_to(parent.process.forked(parent.spans.traceparent))
             run.meter.closed = has_ended
             run.meter.on_start.append(self._export_when_child_exits)
@@ -269,9 +275,12 @@ class SharedRuntime:
             runtime.follow_launchers()
             return runtime, True
 
-    def has_one_user(self, runtime: Runtime) -> bool:
-        """Say whether the next `release` will stop a runtime."""
-        return self._users.get(runtime) == 1
+    def release_if_last(self, runtime: Runtime) -> bool:
+        """Stop a runtime that has no other user, and say whether it had none."""
+        with self._lock:
+            if is_last := self._users.get(runtime) == 1:
+                self.release(runtime)
+            return is_last
 
     def release(self, runtime: Runtime) -> None:
         """Give up one use of a runtime."""

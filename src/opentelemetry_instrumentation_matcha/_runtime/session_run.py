@@ -101,7 +101,7 @@ class SessionRun(Output):
         self._steps = self._earlier_steps()
         self._how = Measuring(self.tracker, self.scope, self._tariff, run.flush)
         self._found = FoundSteps(self._how, began, run.optimizer_steps.rounds_so_far())
-        self.tracker.followers += (self._found,)
+        self.tracker.followers.append(self._found)
         self._file = self._open_own_file()
         meter.open(self._whole)
         meter.open_account(self._account)
@@ -190,13 +190,13 @@ class SessionRun(Output):
             self._stop_watching()
             if self._marks_steps:
                 self.tracker.unmute_optimizer()
-            try:
-                if not shared_runtime.has_one_user(self.runtime):
+            if not shared_runtime.release_if_last(self.runtime):
+                try:
                     self._meter.close_account(self._account)
                     self._conclude()
                     self._run.span_queue.flush(LONGEST_END_S, STALL_S)
-            finally:  # Ctrl-C may cut the waiting short
-                shared_runtime.release(self.runtime)
+                finally:  # Ctrl-C may cut the waiting short
+                    shared_runtime.release(self.runtime)
         return self._conclude()
 
     def as_earlier(self) -> Earlier:
@@ -297,7 +297,6 @@ class SessionRun(Output):
             return self.result
         totals, steps = self._account.totals, self._steps
         measurement = totals.measurement if totals else Measurement(self._account.began, self._meter.clock.now())
-        self.tracker.followers = tuple(each for each in self.tracker.followers if each is not self._found)
         result = SessionResult(
             self.gpu_name,
             measurement.energy_j,
@@ -329,5 +328,6 @@ class SessionRun(Output):
         if self._file and not self._meter.is_abandoned:
             self._file.finish(MeasuredRun(totals, self._meter.wall.unix_ns(measurement.end)) if totals else None)
         self._run.pipeline.outputs.remove(self)
+        self.tracker.followers.remove(self._found)
         self._meter.remove_scope(self.scope)
         return self.result

@@ -86,7 +86,7 @@ class StepTracker:
         self.on_interruption: Callable[[], object] = bool  # of the optimizer's steps, by another source
         self.on_step_end: Callable[[float, int, int], None] | None = None
         """Called on the training thread with the time, number and count of any steps but the optimizer's."""
-        self.followers: tuple[FoundSteps, ...] = ()
+        self.followers: list[FoundSteps] = []
         """One for each session. They are told of every step, on the training thread."""
         self._pipeline = pipeline
         self._has_phases = has_phases
