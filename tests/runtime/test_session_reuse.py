@@ -48,14 +48,13 @@ def test_a_block_neither_stops_a_session_nor_is_stopped(bench, warnings):
     with bench.alone():
         outer = matcha.Session().start()
         bench.work(5, 100)
-        with matcha.session() as middle:
+        with matcha.session() as middle, outer:
             bench.work(5, 200)
-            outer.stop()
             inner = matcha.Session().start()
             bench.work(5, 400)
             inner.stop()
             bench.work(5, 100)
-    assert [each.result.total_energy_j for each in (outer, middle, inner)] == near([1500, 3500, 2000])
+    assert [each.result.total_energy_j for each in (outer, middle, inner)] == near([4000, 3500, 2000])
     assert (bench.run().attributes["matcha.energy_j"], warnings()) == (near(4000), [])
 
 

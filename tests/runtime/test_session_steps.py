@@ -3,6 +3,7 @@
 import pytest
 
 import opentelemetry_instrumentation_matcha as matcha
+from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from support.bench import ENERGY
 from support.jobs import records_in
 
@@ -103,6 +104,17 @@ def test_a_session_that_marks_steps_counts_only_those(bench, tmp_path):
     assert (session.result.total_steps, session.last_step.step, session.result.energy_per_step_j) == (2, 2, near(2000))
     assert bench.steps() == [(1, "session"), (2, "session")]
     assert len(records_in(tmp_path / "run.jsonl", "step")) == 2
+
+
+def test_a_session_that_is_dropped_in_a_step_keeps_no_later_one_from_its_steps(bench):
+    with bench.alone():
+        session = matcha.Session().start()
+        session.step_begin()
+        with matcha.session() as session:
+            train(bench, [new_optimizer()], 3)
+        matcha.Session().start().stop()
+        assert shared_runtime.current() is None
+    assert (session.result.total_steps, bench.steps()) == (3, [(number, "optimizer") for number in (1, 2, 3)])
 
 
 def test_a_long_lead_in_stays_out_of_the_result(bench):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import operator
 import os
@@ -14,9 +13,8 @@ from typing import Any
 
 from .._log import Contained, warn_once
 from .._outputs.results import SessionResult, StepResult
-from .._steps.session import EndedStep, SessionStep
+from .._steps.session import EndedStep
 from .._steps.values import TOKENS
-from . import interrupts
 from .runtime import shared_runtime
 from .session_run import SessionRun
 from .settings import check_keywords, parse_setting
@@ -25,10 +23,10 @@ _recording = Contained("recording a value")
 
 
 class _Started(threading.local):
-    """The session that a thread last began with `start`, by process id and GPUs."""
+    """What a thread last began with `start`, by process id and GPUs. It outlives a session that is dropped."""
 
     def __init__(self) -> None:
-        self.sessions: dict[tuple[int, object], Session] = {}
+        self.runs: dict[tuple[int, frozenset[int | str]], SessionRun] = {}
 
 
 _started = _Started()
@@ -54,13 +52,11 @@ class Session:
         ValueError: For a bad argument.
     """
 
+    _run: SessionRun | None = None  # of its latest part
+
     def __init__(self, gpus: Gpus = "all", interval_ms: int = 100, backend: str | None = None, **settings: Any) -> None:
         self._keywords = session_keywords(gpus, interval_ms, {"backend": backend, **settings})
         self._interval_ms = interval_ms
-        self._run: SessionRun | None = None
-        self._result: SessionResult | None = None
-        self._step: SessionStep | None = None
-        self._is_in_block = False
 
     def start(self) -> Session:
         """Begin to measure, or go on after `stop`. It waits for the driver's first readings, for at most 3 s.
@@ -70,35 +66,29 @@ class Session:
         """
         if self.is_running:
             raise RuntimeError("matcha: session already started")
-        place = os.getpid(), frozenset(parse_setting("gpus", self._keywords.get("gpus", "all")) or ())
-        if (earlier := _started.sessions.pop(place, None)) and earlier.is_running and not earlier._is_in_block:
-            earlier._result = dataclasses.replace(earlier.stop(), incomplete=True)
+        if (abandoned := _started.runs.pop(self._place(), None)) and not abandoned.is_stopped:
+            abandoned.stop().incomplete = True
             warn_once(
                 "session replaced",
                 "an earlier session was still running, so it has been stopped; "
                 "to have one inside another, use `with matcha.session():`",
             )
-        self._begin()
-        _started.sessions[place] = self
+        _started.runs[self._place()] = self._begin()
         return self
 
     def stop(self) -> SessionResult:
         """Settle everything and give the totals. It may be called again. A step that is still open is dropped."""
-        if not (run := self._run):
+        if not self._run:
             raise RuntimeError("matcha: stop() called before start()")
-        if not self._result:
-            with interrupts.held():
-                self._leave_step(run)
-                self._result = run.stop()
-        return self._result
+        return self._run.stop()
 
     def step_begin(self) -> None:
         """Begin a step. A session that marks a step counts only those that it marks."""
-        if not (run := self._run) or self._result:
+        if not (run := self._run) or run.is_stopped:
             raise RuntimeError("matcha: session is not running")
-        if self._step:
+        if run.own_step:
             raise RuntimeError("matcha: step_begin() called twice without a step_end() in between")
-        self._step = run.begin_own_step()
+        run.begin_own_step()
 
     def step_end(self, step: int) -> StepResult:
         """End a step, and return its estimate at once. `StepResult.wait` gives the settled result."""
@@ -111,7 +101,7 @@ class Session:
         try:
             yield
         finally:
-            if self._step:
+            if self._run and self._run.own_step:
                 self._end_step(step)
 
     def update_metrics(self, metrics: Mapping[str, float]) -> None:
@@ -122,12 +112,12 @@ class Session:
 
     @property
     def is_running(self) -> bool:
-        return bool(self._run and not self._result)
+        return bool(self._run and not self._run.is_stopped)
 
     @property
     def result(self) -> SessionResult | None:
         """The totals of all its parts, or None until the session has stopped."""
-        return self._result
+        return self._run.result if self._run and self._run.is_stopped else None
 
     @property
     def last_step(self) -> StepResult | None:
@@ -169,36 +159,41 @@ class Session:
     def __enter__(self) -> Session:
         if not self.is_running:
             self._begin()
-        self._is_in_block = True
+        elif _started.runs.get(self._place()) is self._run:  # the block will stop it
+            del _started.runs[self._place()]
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._is_in_block = False
         self.stop()
 
-    def _repr_html_(self) -> str | None:
-        return self._result._repr_html_() if self._result else None
+    def __del__(self) -> None:
+        """It goes on measuring, but can mark no more steps, so it must not keep the other sources silent."""
+        if self._run:
+            self._run.end_marking()
 
-    def _begin(self) -> None:
+    def _repr_html_(self) -> str | None:
+        return result._repr_html_() if (result := self.result) else None
+
+    def _place(self) -> tuple[int, frozenset[int | str]]:
+        return os.getpid(), frozenset(parse_setting("gpus", self._keywords.get("gpus", "all")) or ())
+
+    def _begin(self) -> SessionRun:
         earlier = self._run.as_earlier() if self._run else None
-        self._run, self._result = SessionRun(self._keywords, self._interval_ms, earlier=earlier), None
+        self._run = SessionRun(self._keywords, self._interval_ms, earlier=earlier)
         self._run.find_steps()
+        return self._run
 
     def _end_step(self, number: int) -> EndedStep:
-        if not ((run := self._run) and (step := self._step)):
+        if not ((run := self._run) and (step := run.own_step)):
             raise RuntimeError("matcha: step_end() called without a matching step_begin()")
         try:
             number = operator.index(number)
         except TypeError:  # usematcha took any label
             number = run.steps_completed + 1
         ended = run.end_step(step, number)
-        self._leave_step(run)
+        run.leave_own_step()
+        run.tracker.look_at_thread(ended.end)
         return ended
-
-    def _leave_step(self, run: SessionRun) -> None:
-        step, self._step = self._step, None
-        if step:
-            run.tracker.end_session_step(step.reached)
 
 
 @contextlib.contextmanager

@@ -26,6 +26,7 @@ from .._semconv import StepSource
 from .._steps.found import FoundSteps
 from .._steps.session import EndedStep, Measuring, SessionStep
 from .._steps.spans import is_in_step_span
+from . import interrupts
 from .runtime import NextPart, place_process, shared_runtime
 from .settings import LEAST_INTERVAL_MS, read_settings
 
@@ -62,8 +63,10 @@ class SessionRun(Output):
         earlier: Earlier | None = None,
     ) -> None:
         self.result: SessionResult | None = None
+        self.own_step: SessionStep | None = None  # that the job has begun, and not yet ended
+        self.is_stopped = False
         self._earlier, part = earlier, earlier.next_part if earlier else None
-        self._marks_steps = self._is_watching = self._is_stopped = False
+        self._marks_steps = self._is_muting = self._is_watching = False
         self._latest: EndedStep | None = None  # of the steps that it or its callback has marked
         self._marked = 0
         self._own = read_settings({name: value for name, value in keywords.items() if name in _OWN_SETTINGS}, {})
@@ -161,17 +164,29 @@ class SessionRun(Output):
         if self._earlier and self._earlier.marks_steps:
             self._count_only_marked_steps()
 
-    def begin_own_step(self) -> SessionStep:
+    def begin_own_step(self) -> None:
         """Begin a step that the job marks itself. Inside another step, it is no step of the run's."""
         if not self._marks_steps:
             self._count_only_marked_steps()
         start = self._meter.boundaries.mark_step()
         if is_in_step_span():
-            step = SessionStep(self._how, start)
+            self.own_step = SessionStep(self._how, start)
         else:
-            step = SessionStep(self._how, start, self._count, is_published=not self.tracker.in_session_step)
+            self.own_step = SessionStep(self._how, start, self._count, is_published=not self.tracker.in_session_step)
         self.tracker.begin_session_step(start)
-        return step
+
+    def leave_own_step(self) -> None:
+        """Be done with the job's step, which is dropped unless it has been ended."""
+        step, self.own_step = self.own_step, None
+        if step:
+            self.tracker.end_session_step(step.reached)
+
+    def end_marking(self) -> None:
+        """Drop any step that is open, and let the other sources of steps count again."""
+        self.leave_own_step()
+        if self._is_muting:
+            self._is_muting = False
+            self.tracker.unmute_optimizer()
 
     def begin_loop_step(self, start: float | None = None) -> SessionStep:
         """Follow a step of a framework's loop from now, or from a boundary that has been marked already."""
@@ -185,19 +200,13 @@ class SessionRun(Output):
 
     def stop(self) -> SessionResult:
         """Settle everything and return the totals. The process's run ends too if nothing else is using it."""
-        is_first, self._is_stopped = not self._is_stopped, True
-        if is_first and not self._meter.is_abandoned:  # as it is in a forked child, whose parent will stop it
-            self._stop_watching()
-            if self._marks_steps:
-                self.tracker.unmute_optimizer()
-            if not shared_runtime.release_if_last(self.runtime):
-                try:
-                    self._meter.close_account(self._account)
-                    self._conclude()
-                    self._run.span_queue.flush(LONGEST_END_S, STALL_S)
-                finally:  # Ctrl-C may cut the waiting short
-                    shared_runtime.release(self.runtime)
-        return self._conclude()
+        with interrupts.held():
+            is_first, self.is_stopped = not self.is_stopped, True
+            if is_first and not self._meter.is_abandoned:  # as it is in a forked child, whose parent will stop it
+                self._stop_watching()
+                self.end_marking()
+                self._leave_run()
+            return self._conclude()
 
     def as_earlier(self) -> Earlier:
         """Stop, and return what the session's next part is to begin with."""
@@ -217,6 +226,15 @@ class SessionRun(Output):
     def finish(self, run: MeasuredRun | None) -> None:
         self._conclude()
 
+    def _leave_run(self) -> None:
+        if not shared_runtime.release_if_last(self.runtime):
+            try:
+                self._meter.close_account(self._account)
+                self._conclude()
+                self._run.span_queue.flush(LONGEST_END_S, STALL_S)
+            finally:  # a second Ctrl-C cuts the waiting short
+                shared_runtime.release(self.runtime)
+
     def _count(self, span: MeasuredSpan) -> None:
         if self.result or not self._overlaps(span):
             return
@@ -230,7 +248,8 @@ class SessionRun(Output):
 
     def _count_only_marked_steps(self) -> None:
         """What it has found so far was only a lead-in, such as a few updates to warm up."""
-        self._marks_steps, self._steps = True, self._earlier_steps()
+        self._marks_steps = self._is_muting = True
+        self._steps = self._earlier_steps()
         self.tracker.mute_optimizer()
         if not self._run.settings.phases:  # which need the hooks
             self._stop_watching()

@@ -152,6 +152,7 @@ class StepTracker:
     def end_own_step(self, time: float) -> None:
         """Note that a step span is over."""
         self._end_own_step(time)
+        self.look_at_thread(time)
         self.tell_followers(self.own_step_began, time, self._span_number, 1)
 
     def begin_session_step(self, time: float) -> None:
@@ -172,7 +173,6 @@ class StepTracker:
 
     def _end_own_step(self, time: float) -> None:
         self.values.open_steps, self.values.last_step_end = max(0, self.values.open_steps - 1), time
-        self.look_at_thread(time)
 
     def look_at_thread(self, now: float) -> None:
         """Now and then, see which GPU the calling thread computes on. Only that thread can."""
