@@ -1,0 +1,101 @@
+"""A CPU-bound loop that opens spans very fast: how late they are, what is shed, and how long the exit takes.
+
+It exports over OTLP and writes a run file. Each row takes about 20 s. Arguments choose rows, as in `5000 step 8`.
+"""
+
+import itertools
+import json
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from harness import INSTRUMENT, Jobs, Receiver, header, row
+
+SECONDS, WATTS = 15, 400
+JOB = """
+    import atexit, json, os, sys, time
+    from opentelemetry import trace
+    from opentelemetry.sdk.trace import SpanProcessor
+
+    rate, name, seconds = float(sys.argv[1]), sys.argv[2], float(sys.argv[3])
+    found = {"opened": 0, "told": 0, "measured": 0, "delay_s": 0.0}
+
+    class Watcher(SpanProcessor):
+        def on_end(self, span):
+            if span.name == name:
+                found["told"] += 1
+                found["measured"] += "matcha.energy_j" in span.attributes
+                found["delay_s"] = max(found["delay_s"], (time.time_ns() - span.end_time) / 1e9)
+
+        def shutdown(self):
+            print(json.dumps(found))
+
+    trace.get_tracer_provider().add_span_processor(Watcher())
+    tracer, began = trace.get_tracer("job"), time.monotonic()
+    while time.monotonic() < began + seconds:
+        found["opened"] += 1
+        with tracer.start_as_current_span(name):
+            while time.monotonic() < began + found["opened"] / rate:
+                pass
+    found["ended"], found["cpu_s"] = time.monotonic(), time.process_time()
+"""
+
+
+class LazyReceiver(Receiver):
+    """Reads spans only once the job is over, so as not to compete with it."""
+
+    def __init__(self):
+        super().__init__()
+        self.bodies = []
+
+    def take_traces(self, body):
+        self.bodies.append(body)
+
+    def shutdown(self):
+        super().shutdown()
+        for body in self.bodies:
+            super().take_traces(body)
+
+
+def flood(rate, name, gpus):
+    with tempfile.TemporaryDirectory() as folder, LazyReceiver() as got:
+        jobs = Jobs(Path(folder), got)
+        jobs.with_gpus(*[WATTS] * int(gpus))
+        job = jobs.run(INSTRUMENT, sys.executable, jobs.script(JOB), rate, name, SECONDS, OTEL_PYTHON_MATCHA_OUTPUT="run.jsonl")
+        exited, found = time.monotonic(), json.loads(job.stdout.splitlines()[-1])
+        got.shutdown()
+        (end,) = jobs.records("session_end")
+        steps_in_file = sum(step["step_gap"] for step in jobs.records("step"))
+    dropped = {point.attributes["matcha.reason"]: point.value for point in got.last_points("matcha.dropped")}
+    opened = found["opened"]
+    print(job.stderr, file=sys.stderr, end="")
+    return (
+        f"{opened / SECONDS:,.0f} {name}, {gpus} GPU",
+        f"{found['delay_s']:.1f} s",
+        f"{exited - found['ended']:.1f} s",
+        f"{opened - found['told']:,} / {opened - len(got.spans(name)):,}",
+        f"{found['measured'] / opened:.1%}",
+        f"{opened - found['measured'] - dropped['span_energy']:,}",
+        f"{opened - end['total_steps']:,} / {opened - steps_in_file:,}" if name == "step" else "",
+        f"{end['total_energy_j'] / (WATTS * int(gpus) * end['duration_s']) - 1:+.2%}",
+        f"{found['cpu_s'] / SECONDS:.2f}, load {os.getloadavg()[0]:.1f}",
+    )
+
+
+if __name__ == "__main__":
+    header(
+        "Spans a second",
+        "Longest delay",
+        "Exit",
+        "Never told / never exported",
+        "With energy",
+        "Shed but not counted",
+        "Steps missing from the total / the records",
+        "Error of the total",
+        "Cores had",
+    )
+    cases = itertools.product(["2000", "5000", "20000", "inf"], ["step", "work"], ["1", "8"])
+    for case in [sys.argv[1:]] if sys.argv[1:] else cases:
+        row(*flood(*case))
