@@ -19,6 +19,7 @@ HISTORY_S = 30.0
 """How much of the past is kept: enough for the longest fit, and for the wait before it."""
 
 _LEAD_IN_S = 0.25  # how far back a reading with no predecessor is taken to hold: the slowest poll
+_SAME_POWER = 0.1  # readings of a steady load differ by less than this part
 _MOST_PERIODS = 256  # bounds memory; half a minute of history holds far fewer
 
 Piece = tuple[float, float, float]
@@ -169,14 +170,14 @@ class ReadingCurve(Curve):
         self._last_time, self._last_w = -math.inf, 0.0
         self._spacing_s = math.inf
 
-    def add(self, time: float, watts: float) -> None:
-        """Continue the curve to a new reading."""
+    def add(self, time: float, watts: float, *, after_pause: bool = False) -> None:
+        """Continue the curve to a new reading. A change of power in a pause could be from any moment, so is a gap."""
         apart_s = time - self._last_time
         if apart_s <= 0:
             return
         if apart_s == math.inf:  # the first
             self._times[0] = time - _LEAD_IN_S
-        elif apart_s > GAP_S:
+        elif apart_s > GAP_S or (after_pause and not math.isclose(watts, self._last_w, rel_tol=_SAME_POWER)):
             if (resumed := time - _LEAD_IN_S) > self.end:
                 self.gaps.add(self.end, resumed)
                 self.extend(resumed, 0.0)

@@ -82,7 +82,7 @@ class Timeline:
         self._unknown = Periods()  # gaps in the readings
         self._filled = Periods()  # gaps whose total the counter gave
         self._polled = Periods()
-        self._new_reads: deque[tuple[float, float]] = deque(maxlen=_MOST_WAITING_READS)  # ahead of the readings
+        self._new_reads: deque[tuple[float, float, bool]] = deque(maxlen=_MOST_WAITING_READS)  # ahead of the readings
         self._checkpoints: deque[_Checkpoint] = deque()  # waiting for the next read to confirm them
         self._last_read_at = -math.inf
         self._baseline_j = 0.0  # the counter less the settled total, at a moment when the two agreed
@@ -111,18 +111,22 @@ class Timeline:
 
     # Taking readings in
 
-    def add_power(self, time: float, watts: float, since: float | None = None) -> None:
-        """Add a power reading. With `since`, the watts are the exact mean from then until `time`."""
+    def add_power(self, time: float, watts: float, since: float | None = None, *, after_pause: bool = False) -> None:
+        """Add a power reading. With `since`, the watts are the exact mean from then until `time`.
+
+        Power is apt to fall when the job pauses, so even a short pause can be a gap, unless a counter can correct for it.
+        """
+        after_pause &= bool(self.fault) or not self._has_counter
         if since is not None:
-            self.add_power(since + _INSTANT_S, watts)
-        self._readings.add(time, watts)
+            self._readings.add(since + _INSTANT_S, watts, after_pause=after_pause)
+        self._readings.add(time, watts, after_pause=after_pause)
         if self.began == math.inf:
             self.began = self._readings.start
             self._settled = Curve(self.began)
 
-    def add_counter(self, time: float, joules: float) -> None:
-        """Add a read of the energy counter."""
-        self._new_reads.append((time - self._counter_age_s / 2, joules))
+    def add_counter(self, time: float, joules: float, *, after_pause: bool = False) -> None:
+        """Add a read of the energy counter. After a pause in the reading of power, it cannot be judged by that."""
+        self._new_reads.append((time - self._counter_age_s / 2, joules, after_pause))
 
     def distrust_counter(self, fault: Fault) -> None:
         """Go by the power readings alone until the counter recovers."""
@@ -167,6 +171,10 @@ class Timeline:
             bias_j=self._uncertainty.of_estimate(readings, seconds, end - read, self._gain_deviation),
         )
         return self.energy(start, split).plus(unsettled)
+
+    def last_known(self, time: float) -> float:
+        """Return a time, or the start of the gap that holds it if only that gap's total is known."""
+        return min((start for start, _ in self._filled.touching(time, time)), default=time)
 
     def error_j(self, energy: Energy, start: float, end: float) -> float:
         """Return the half-width of the 95% interval of a whole period's energy."""
@@ -246,11 +254,11 @@ class Timeline:
         """Turn each counter read that the power readings have reached into a checkpoint."""
         readings, age_s = self._readings, self._counter_age_s
         while self._new_reads and self._new_reads[0][0] <= readings.end:
-            time, joules = self._new_reads.popleft()
+            time, joules, after_pause = self._new_reads.popleft()
             previous = self._last_read_at
             if time <= previous or time < readings.start or any(readings.gaps.touching(time, time)):
                 continue
-            is_unbroken = previous >= readings.start and not readings.gaps.overlap_s(previous, time)
+            is_unbroken = previous >= readings.start and not (after_pause or readings.gaps.overlap_s(previous, time))
             slack_j = max(readings.peak_w(time - age_s, time + age_s) * age_s / 2, 1e-3)
             swing_w = readings.deviation_w(previous, time) if is_unbroken else None
             read = CounterRead(time, joules, readings.joules_at(time), slack_j, swing_w)

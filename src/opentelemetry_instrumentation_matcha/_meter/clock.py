@@ -11,14 +11,15 @@ from collections.abc import Callable
 from typing import Protocol
 
 from .._log import report_bug
+from .pauses import Pauses
 
 Work = Callable[[], float | None]
 """One pass of a repeating task. It returns the seconds until the next, or None when there is none."""
 
 _FORK_WAIT_S = 0.25  # the most that our tasks may hold up a fork
 _AFTER_BUG_S = 1.0  # before a task that raised is tried again, so that it cannot spin
-_CHECK_INTERVAL_S = 0.1  # between checks that the wall clock has not been set; far fewer than there are steps
-_MOST_DISAGREEMENT_NS = 1e6  # well above the time between reading one clock and the other
+_MOST_DISAGREEMENT_NS = 1e6  # beyond which the wall clock may have been set
+_SAME_MOMENT_S, _TRIES = 2e-5, 5  # two clocks are read within this, unless another thread or process runs in between
 
 
 class Task(Protocol):
@@ -39,6 +40,9 @@ class Clock(Protocol):
 
     world: str
     """The same in processes that share this clock, and so can share a GPU."""
+
+    pauses: Pauses
+    """When the process did not run. A limit on how long something may take leaves those times out."""
 
     def now(self) -> float:
         """Return the monotonic time in seconds."""
@@ -63,7 +67,14 @@ class SystemClock:
     now = staticmethod(time.monotonic)
     time_ns = staticmethod(time.time_ns)
     cpu_s = staticmethod(time.thread_time)
-    sleep = staticmethod(time.sleep)
+
+    def __init__(self) -> None:
+        self.pauses = _pauses
+
+    def sleep(self, seconds: float, /) -> None:
+        due = time.monotonic() + seconds
+        time.sleep(seconds)
+        _pauses.note(due)
 
     def repeat(self, name: str, work: Work) -> Task:
         return _Task(name, work)
@@ -73,27 +84,36 @@ class WallTime:
     """Converts between the meter's monotonic seconds and the Unix nanoseconds of spans and files."""
 
     def __init__(self, clock: Clock) -> None:
-        self._now, self._time_ns = clock.now, clock.time_ns
-        self._anchor = (self._now(), self._time_ns())
-        self._check_due = -math.inf
+        self._clock = clock
+        self._anchor = both_times(clock)
 
     def monotonic(self, time_ns: int | None) -> float:
         """Return a span's time on the meter's clock. If converted at once, it is safe from the wall clock being set."""
-        return self._now() - ((self._time_ns() - time_ns) / 1e9 if time_ns else 0.0)
+        if not time_ns:
+            return self._clock.now()
+        anchor, anchor_ns = self._checked_anchor()
+        return anchor + (time_ns - anchor_ns) / 1e9
 
     def unix_ns(self, time: float) -> int:
-        """Return a Unix time, from one anchor while the clocks agree, so that neighbouring steps meet exactly."""
-        if self._now() >= self._check_due:
-            self._check_anchor()
-        anchor, anchor_ns = self._anchor
+        """Return a time of the meter's as a Unix time."""
+        anchor, anchor_ns = self._checked_anchor()
         return anchor_ns + round((time - anchor) * 1e9)
 
-    def _check_anchor(self) -> None:
-        # Of two readings, the one with less delay between the clocks.
-        now, now_ns = min(((self._now(), self._time_ns()) for _ in range(2)), key=lambda pair: pair[1] - pair[0] * 1e9)
-        self._check_due = now + _CHECK_INTERVAL_S
-        if abs(now_ns - self._anchor[1] - (now - self._anchor[0]) * 1e9) > _MOST_DISAGREEMENT_NS:
-            self._anchor = now, now_ns
+    def _checked_anchor(self) -> tuple[float, int]:
+        """Keep one anchor while the clocks agree, so that a span keeps its length and neighbours meet exactly."""
+        anchor, (now, now_ns) = self._anchor, both_times(self._clock)
+        if abs(now_ns - anchor[1] - (now - anchor[0]) * 1e9) > _MOST_DISAGREEMENT_NS:
+            anchor = self._anchor = now, now_ns
+        return anchor
+
+
+def both_times(clock: Clock) -> tuple[float, int]:
+    """Return the monotonic and the Unix time of one moment."""
+    for _ in range(_TRIES):
+        now, now_ns = clock.now(), clock.time_ns()
+        if clock.now() - now < _SAME_MOMENT_S:
+            break
+    return now, now_ns
 
 
 class _Task:
@@ -135,6 +155,7 @@ class _Thread(threading.Thread):
         """Its own, and those that it started and that could get no thread."""
         self.busy = threading.Lock()
         self.busy_since = time.monotonic()
+        self.asleep_until = math.inf
         # Released to wake the thread. It is cheaper than an Event, and safe in a signal handler.
         self.wake_up = threading.Lock()
         self.wake_up.acquire()
@@ -143,7 +164,11 @@ class _Thread(threading.Thread):
         """Run each task's passes as they fall due, until no task is left."""
         _running.add(self)
         while self.tasks:
-            self.wake_up.acquire(timeout=max(min(task.due for task in self.tasks) - time.monotonic(), 0.0))
+            now = time.monotonic()
+            self.asleep_until = max(min(task.due for task in self.tasks), now)
+            self.wake_up.acquire(timeout=self.asleep_until - now)
+            _pauses.note(self.asleep_until)
+            self.asleep_until = math.inf
             for task in self.tasks:
                 if not task.is_over and (task.is_woken or task.due <= time.monotonic()):
                     self._pass(task)
@@ -165,6 +190,7 @@ class _Thread(threading.Thread):
 
 
 _running: set[_Thread] = set()
+_pauses = Pauses(time.monotonic, lambda: min((thread.asleep_until for thread in _running.copy()), default=math.inf))
 _forking = threading.local()
 
 

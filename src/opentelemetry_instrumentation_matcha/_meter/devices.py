@@ -220,7 +220,7 @@ class Discovery:
         self._clock = clock
         self._reads_counter = reads_counter
         self._slots: dict[int, Sensor | None] | None = None  # None for a device that has not yet said who it is
-        self._deadline = clock.now() + _ANSWER_WAIT_S
+        self._asked_at = clock.now()
         self._stopped = False
         clock.repeat(f"open-{backend.name}", self._open)
 
@@ -232,7 +232,8 @@ class Discovery:
     def sensors(self) -> list[Sensor | None] | None:
         """Return the usable devices in the driver's order, or None while it is worth waiting for more."""
         found: list[Sensor | None] = [None] if self._slots is None else list(self._slots.copy().values())
-        return None if not all(found) and self._clock.now() < self._deadline else found
+        is_final = all(found) or self._asked_at <= self._clock.pauses.ago(_ANSWER_WAIT_S, self._clock.now())
+        return found if is_final else None
 
     def stop(self) -> None:
         """Stop retrying what has failed."""
@@ -247,7 +248,7 @@ class Discovery:
                 self._slots = {}
             return None if self._stopped or self.is_open else _RETRY_S
         self.problem = None
-        self._deadline = self._clock.now() + _ANSWER_WAIT_S
+        self._asked_at = self._clock.now()
         slots: dict[int, Sensor | None] = dict.fromkeys(range(len(devices)))
         self._slots = slots
         for position, device in enumerate(devices):

@@ -326,13 +326,13 @@ class GpuClockBoundaries(_TrainingThreadBoundaries):
 
     def update(self, give_up_until: float = -math.inf) -> float:
         super().update()
-        now = self._now()
+        now, ago = self._now(), self._clock.pauses.ago
         # In this order, so that no mark slips from one stage to the next unseen.
         until = self._known_until if self._is_marking else math.nextafter(now, -math.inf)
         pending = self._pending.copy()
         for placed in drain(self._read):
             self._place(*placed)
-        give_up_until = math.inf if self._is_off else max(give_up_until, now - _HUNG_S, self._placed_until)
+        give_up_until = math.inf if self._is_off else max(give_up_until, ago(_HUNG_S, now), self._placed_until)
         behind_at = max((clock.behind_at for clock in self._followed), default=-math.inf)
         for mark in pending:
             if mark.host_time > give_up_until:
@@ -340,7 +340,7 @@ class GpuClockBoundaries(_TrainingThreadBoundaries):
                 break
             self._place(mark.host_time, behind_at, None)
         self._known_until = max(until, give_up_until)
-        old = bisect_right(self._placed, now - HISTORY_S, key=itemgetter(1)) - 1
+        old = bisect_right(self._placed, ago(HISTORY_S, now), key=itemgetter(1)) - 1
         del self._placed[: max(old, len(self._placed) - _MOST_PLACED, 0)]
         return self._known_until
 
@@ -355,7 +355,8 @@ class GpuClockBoundaries(_TrainingThreadBoundaries):
     def catch_up(self, wait_s: float = 0.0) -> bool:
         marked_at, began, polls = self._marked_at, self._now(), self._polls
         while self._task and not self._is_off and self._awaits(marked_at):
-            waited_s = self._now() - began
+            now = self._now()
+            waited_s = now - began - self._clock.pauses.within(began, now)
             if waited_s >= (wait_s if self._polls > polls else max(wait_s, _CLOSE_POLL_S)):
                 return False
             self._task.wake()

@@ -7,6 +7,7 @@ import os
 from operator import attrgetter
 
 from .clock import Task, Work
+from .pauses import Pauses
 
 # Arbitrary, but far from 0, so that no time passes for an unset one.
 _START_S = 1000.0
@@ -22,6 +23,7 @@ class ManualClock:
         """Change this to set the wall clock."""
         self._now = _START_S
         self._tasks: list[_ManualTask] = []
+        self.pauses = Pauses(self.now, lambda: min((task.due for task in self._tasks), default=math.inf))
 
     def now(self) -> float:
         return self._now
@@ -39,6 +41,10 @@ class ManualClock:
             if not task.run():
                 self._tasks.remove(task)
         self._now = max(self._now, until)
+
+    def pause(self, seconds: float) -> None:
+        """Let time pass while nothing runs, as in a process that is suspended."""
+        self._now += seconds
 
     def repeat(self, name: str, work: Work) -> Task:
         self._tasks.append(task := _ManualTask(self, work))
@@ -67,6 +73,7 @@ class _ManualTask:
 
     def run(self) -> bool:
         """Run one pass, and say whether there will be another."""
+        self._clock.pauses.note(self.due)
         self.due, self._running = math.inf, True
         try:
             delay = None if self._stopped else self._work()

@@ -91,6 +91,7 @@ class Meter:
         self.dropped = dict.fromkeys(["span_energy", "step_timing", "reading", "record", "phase", "value"], 0)
         """What was left out under load, by reason."""
         self.started = self.closed = self.is_abandoned = False
+        self._ago = clock.pauses.ago
         self._starting = threading.Lock()
         self._started_at = math.inf
         self._task: Task | None = None
@@ -155,9 +156,9 @@ class Meter:
         self.devices.scopes.append(scope)
         self.start()
         self.devices.hurry()
-        deadline = self.clock.now() + DRIVER_WAIT_S
+        began = self.clock.now()
         sensors: tuple[Sensor, ...] = ()
-        while self.clock.now() < deadline and not self.closed:
+        while began > self._ago(DRIVER_WAIT_S, self.clock.now()) and not self.closed:
             if (selection := self.devices.selection) and scope in selection.scopes:
                 sensors = selection.of(scope)
                 if all(map(is_ready, sensors)):
@@ -263,7 +264,7 @@ class Meter:
         if now >= self._carry_due:
             with _settling:
                 self._carry(selection or Selection(), now)
-        if selection is None and (self.closed or now - self._started_at > _MOST_AGE_S):
+        if selection is None and (self.closed or self._started_at < self._ago(_MOST_AGE_S, now)):
             warn_once("driver", "the GPU driver does not answer, so spans carry no energy until it does")
         if flush and flush.done:
             self._flushes.popleft()
@@ -271,7 +272,7 @@ class Meter:
             return _FLUSHING_PASS_S
         if self.closed and not (self._placed or self._ended):
             return None
-        overdue_in_s = self._placed[0][0] + _MOST_AGE_S - now if self._placed else math.inf
+        overdue_in_s = self._placed[0][0] - self._ago(_MOST_AGE_S, now) if self._placed else math.inf
         return min(_PASS_S, max(overdue_in_s, _SHORTEST_PASS_S))
 
     def _place_windows(self, now: float) -> None:
@@ -341,11 +342,11 @@ class Meter:
 
     def _can_flush(self, flush: _Flush, now: float) -> bool:
         """Say whether the readings have caught up with a flush, or have had long enough to."""
-        selection = self.devices.selection
+        selection, waited_since = self.devices.selection, self._ago(_READINGS_WAIT_S, now)
         if not flush.accounts and not (self._placed and self._placed[0][0] <= flush.asked_at):
             return True
         if selection is None or self.devices.selected_at < flush.asked_at:
-            if now < max(flush.asked_at + _READINGS_WAIT_S, self._started_at + _FIRST_ANSWER_WAIT_S):
+            if flush.asked_at > waited_since or self._started_at > self._ago(_FIRST_ANSWER_WAIT_S, now):
                 return False
             selection = selection or Selection()
         flush.ready_at = min(flush.ready_at, now)
@@ -354,7 +355,7 @@ class Meter:
         behind = [sensor for sensor in sensors if not sensor.has_caught_up(until, flush.asked_at)]
         for sensor in behind:
             sensor.sampler.hurry(closing=bool(flush.accounts))
-        return not behind or now > flush.ready_at + _READINGS_WAIT_S
+        return not behind or flush.ready_at < waited_since
 
     def _flush(self, flush: _Flush) -> None:
         selection = self.devices.selection or Selection(unanswered=True)
@@ -372,7 +373,7 @@ class Meter:
         settled_until = -math.inf
         if selection and (selection.own or not selection.unanswered):
             settled_until = min((sensor.settled_until for sensor in selection.measured), default=now)
-        until = max(min(settled_until, now - _LEAST_AGE_S), now - _MOST_AGE_S)
+        until = max(min(settled_until, now - _LEAST_AGE_S), self._ago(_MOST_AGE_S, now))
         self._measure_until(math.inf if self.closed else until, selection or Selection())
 
     def _measure_until(self, until: float, selection: Selection) -> None:
@@ -390,7 +391,7 @@ class Meter:
 
     def _carry(self, selection: Selection, now: float) -> None:
         """Bring long windows forward, so that the sensors can forget their past."""
-        self._carry_due, horizon = now + _CARRY_INTERVAL_S, now - _CARRY_LAG_S
+        self._carry_due, horizon = now + _CARRY_INTERVAL_S, self._ago(_CARRY_LAG_S, now)
         windows = [window for opened in self._unmeasured if (window := opened()) and window.gpu_end > horizon]
         self._unmeasured = [weakref.ref(window) for window in windows]
         with self._lag_lock:
@@ -399,7 +400,7 @@ class Meter:
             if window.gpu_start < horizon:
                 window.carry(selection.sampled, horizon)
         for sensor in selection.sampled:
-            sensor.forget(now - HISTORY_S)
+            sensor.forget(self._ago(HISTORY_S, now))
 
 
 def wait_while_progressing(
@@ -418,6 +419,7 @@ def wait_while_progressing(
         clock.sleep(_POLL_S)
         if seen != progress():
             seen, moved_at = progress(), clock.now()
-        if clock.now() > min(began + timeout_s, moved_at + stall_s):
+        now = clock.now()
+        if began < clock.pauses.ago(timeout_s, now) or moved_at < clock.pauses.ago(stall_s, now):
             break
     return is_done()

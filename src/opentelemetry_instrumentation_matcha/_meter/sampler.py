@@ -20,7 +20,7 @@ from typing import NamedTuple
 from .._devices.base import Device, DeviceError, LostError, Status, UnsupportedError
 from .._energy.calibration import MOST_WATTS, Fault
 from .._energy.readings import CENTRING
-from .clock import Clock, Task
+from .clock import Clock, Task, both_times
 
 Reading = tuple[float, float] | tuple[float, float, float]
 """The monotonic time and the watts; and for the exact mean of a period, when that began."""
@@ -158,6 +158,8 @@ class Sampler:
             self._failed(error)
             return
         after = self._clock.now()
+        if self._clock.pauses.within(before, after):  # read again at once, so that the counter can fill the gap
+            return
         self._counter_due = before + self._random.uniform(*self.counter_interval_s)
         if after - before <= _LONGEST_COUNTER_CALL_S:
             reading = ((before + after) / 2, joules)
@@ -258,8 +260,8 @@ class PowerReader:
 
     def _drain(self) -> list[Reading]:
         samples = self._device.read_power_samples()
-        now = self._clock.now()
-        offset = _unix_offset(self._clock)
+        now, now_ns = both_times(self._clock)
+        offset = now_ns / 1e9 - now
         newest = self._sample_times[-1] + 1e-3  # the offset varies a little, and must not make an old sample new
         readings: list[Reading] = [
             (time, watts)
@@ -329,11 +331,6 @@ class _Updates:
         return [*missed, (self._updated_at, watts)]
 
 
-def _unix_offset(clock: Clock) -> float:
-    """Return Unix time less monotonic time. Of two tries, at most one is likely to be parted by a thread switch."""
-    return max(clock.time_ns() / 1e9 - clock.now() for _ in range(2))
-
-
 class _Check(NamedTuple):
     """A read of a fast counter, beside a poll of the power."""
 
@@ -394,6 +391,10 @@ class FastCounterReader(PowerReader):
     def _is_check_due(self, now: float) -> bool:
         return not self._checks or now - self._checks[-1].time >= _CHECK_INTERVAL_S
 
+    def _has_gap(self, since: float) -> bool:
+        now = self._clock.now()
+        return now - since > _LONGEST_RISE_S or self._clock.pauses.within(since, now) > 0
+
     def _check(self, now: float, joules: float) -> None:
         """Poll the power, and judge the counter by it."""
         try:
@@ -402,7 +403,7 @@ class FastCounterReader(PowerReader):
             self._can_poll = not isinstance(error, UnsupportedError)
             return
         checks = self._checks
-        if checks and (joules < checks[-1].counter_j or now - checks[-1].time > _LONGEST_RISE_S):  # a reset or a gap
+        if checks and (joules < checks[-1].counter_j or self._has_gap(checks[-1].time)):  # or it was reset
             checks.clear()
         last = checks[-1] if checks else _Check(now, joules, 0.0, watts)
         checks.append(_Check(now, joules, last.polled_j + (last.watts + watts) / 2 * (now - last.time), watts))

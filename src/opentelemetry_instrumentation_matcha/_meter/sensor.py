@@ -20,7 +20,7 @@ from .._energy.calibration import Fault
 from .._energy.curve import GAP_S, Energy
 from .._energy.model import SharedModels
 from .._energy.schedule import Schedule
-from .._energy.timeline import Stretch, Timeline
+from .._energy.timeline import COUNTER_WAIT_S, Stretch, Timeline
 from .._log import warn_once
 from .clock import Clock
 from .sampler import Sampler
@@ -28,6 +28,7 @@ from .sampler import Sampler
 _T = TypeVar("_T")
 
 _SILENCE_S = 2 * GAP_S  # so that one short gap in the readings brings no warning
+_BRIDGED_PAUSE_S = 0.75  # a busy host can hold us up for less, while the job's GPU goes on as before
 _LOCK_WAIT_S = 0.25  # far longer than any holder needs, unless a signal handler has interrupted it
 _MOST_POLLED = 0.05  # of a period's time; with less, its figure is still the counter's in the main
 _FAULTS = {Fault.FROZEN: "has stopped counting", Fault.LOSING: "is falling short (some do when they are read often)"}
@@ -43,6 +44,8 @@ class Sensor:
         self.device = device
         self.identity = identity
         self.sampler = Sampler(device, clock, reads_counter=reads_counter)
+        self._pauses = clock.pauses
+        self._counter_read_at = math.inf
         self._lock = threading.RLock()  # re-entrant, since the job's signal handler may ask while its thread does
         self._is_taking_readings = False
         self._timeline = Timeline(device.counter_age_s)
@@ -87,13 +90,18 @@ class Sensor:
             if fault := power.counter_fault:
                 timeline.distrust_counter(fault)
             for reading in drain(self.sampler.power_readings):
-                timeline.add_power(*reading)
+                timeline.add_power(*reading, after_pause=self._follows_pause(reading[0]))
                 self._unfitted.append((reading[0], reading[1], power.is_polling))
             for time, joules in drain(self.sampler.counter_readings):
-                timeline.add_counter(time, joules)
+                before, self._counter_read_at = self._counter_read_at, time
+                timeline.add_counter(time, joules, after_pause=self._pauses.within(before, time) > 0)
         finally:
             self._is_taking_readings = False
         return True
+
+    def _follows_pause(self, time: float) -> bool:
+        last = self._timeline.read_until
+        return time - last > _BRIDGED_PAUSE_S and self._pauses.within(last, time) > _BRIDGED_PAUSE_S
 
     def energy(self, start: float, end: float) -> Energy:
         """Return the energy of as much of a period as is settled."""
@@ -104,6 +112,11 @@ class Sensor:
         """Return the energy of a period at once, taking the latest readings to go on until its end."""
         with self._lock:
             return self._timeline.estimate(start, end)
+
+    def last_known(self, time: float) -> float:
+        """Return the latest time, up to a given one, at which a period can be cut and both parts still be known."""
+        with self._lock:
+            return self._timeline.last_known(time)
 
     def error_j(self, energy: Energy, start: float, end: float) -> float:
         """Return the half-width of the 95% interval of a whole period's energy, settled or estimated."""
@@ -141,8 +154,8 @@ class Sensor:
     # Health, for any thread
 
     def is_silent(self, now: float, for_s: float = _SILENCE_S) -> bool:
-        """Say whether the device has given no reading for a while."""
-        return now - max(self.sampler.alive_at, self.sampler.started_at) > for_s
+        """Say whether the device has given no reading for a while, though the process was running to ask for one."""
+        return max(self.sampler.alive_at, self.sampler.started_at) < self._pauses.ago(for_s, now)
 
     def is_lost(self) -> bool:
         """Say whether the driver reports the device as gone."""
@@ -174,6 +187,8 @@ class Sensor:
 
     def settle(self, now: float) -> None:
         """Take in new readings, and settle what the counter has confirmed or what has waited too long for it."""
+        if self.sampler.has_counter:  # it could not be read during a pause, and may yet fill the gap
+            now = self._pauses.ago(COUNTER_WAIT_S, now) + COUNTER_WAIT_S
         with self._lock:
             self._take_readings()
             stretches = self._timeline.take_due(now, self._attribution.wait_s(now))

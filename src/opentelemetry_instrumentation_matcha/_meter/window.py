@@ -120,7 +120,8 @@ class Window:
         """Add up the energy so far, before the sensors forget it."""
         self.carried = self.carried or {}
         for sensor in sensors:
-            self.carried.setdefault(sensor, RunningTotal(sensor, self.gpu_start)).advance(min(until, self.gpu_end))
+            total = self.carried.setdefault(sensor, RunningTotal(sensor, self.gpu_start))
+            total.advance(min(sensor.last_known(until), self.gpu_end))
 
     def measure(
         self, selection: Selection, step_times: StepTimes, end: float, lags: tuple[Lag, Lag], *, estimated: bool

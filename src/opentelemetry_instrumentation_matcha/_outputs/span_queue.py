@@ -154,7 +154,7 @@ class SpanQueue:
         self._passed += 1
 
     def _release_older_than(self, seconds: float) -> None:
-        before = self._clock.now() - seconds
+        before = self._clock.pauses.ago(seconds, self._clock.now())
         for pending, since in self._held.copy().items():
             if since < before:
                 self.release(pending)
