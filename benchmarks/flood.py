@@ -15,22 +15,20 @@ from harness import INSTRUMENT, Jobs, Receiver, header, row
 
 SECONDS, WATTS = 15, 400
 JOB = """
-    import atexit, json, os, sys, time
+    import json, sys, time
     from opentelemetry import trace
     from opentelemetry.sdk.trace import SpanProcessor
 
     rate, name, seconds = float(sys.argv[1]), sys.argv[2], float(sys.argv[3])
-    found = {"opened": 0, "told": 0, "measured": 0, "delay_s": 0.0}
+    found, told = {"opened": 0}, []
 
     class Watcher(SpanProcessor):
         def on_end(self, span):
             if span.name == name:
-                found["told"] += 1
-                found["measured"] += "matcha.energy_j" in span.attributes
-                found["delay_s"] = max(found["delay_s"], (time.time_ns() - span.end_time) / 1e9)
+                told.append((time.time_ns() - span.end_time) / 1e9)
 
         def shutdown(self):
-            print(json.dumps(found))
+            print(json.dumps(found | {"told": len(told), "delay_s": max(told)}))
 
     trace.get_tracer_provider().add_span_processor(Watcher())
     tracer, began = trace.get_tracer("job"), time.monotonic()
@@ -63,21 +61,23 @@ def flood(rate, name, gpus):
     with tempfile.TemporaryDirectory() as folder, LazyReceiver() as got:
         jobs = Jobs(Path(folder), got)
         jobs.with_gpus(*[WATTS] * int(gpus))
-        job = jobs.run(INSTRUMENT, sys.executable, jobs.script(JOB), rate, name, SECONDS, OTEL_PYTHON_MATCHA_OUTPUT="run.jsonl")
+        job = jobs.run(
+            INSTRUMENT, sys.executable, jobs.script(JOB), rate, name, SECONDS, OTEL_PYTHON_MATCHA_OUTPUT="run.jsonl"
+        )
         exited, found = time.monotonic(), json.loads(job.stdout.splitlines()[-1])
         got.shutdown()
+        print(job.stderr, file=sys.stderr, end="")
         (end,) = jobs.records("session_end")
         steps_in_file = sum(step["step_gap"] for step in jobs.records("step"))
     dropped = {point.attributes["matcha.reason"]: point.value for point in got.last_points("matcha.dropped")}
-    opened = found["opened"]
-    print(job.stderr, file=sys.stderr, end="")
+    opened, measured = found["opened"], sum("matcha.energy_j" in span.attributes for span in got.spans(name))
     return (
         f"{opened / SECONDS:,.0f} {name}, {gpus} GPU",
         f"{found['delay_s']:.1f} s",
         f"{exited - found['ended']:.1f} s",
         f"{opened - found['told']:,} / {opened - len(got.spans(name)):,}",
-        f"{found['measured'] / opened:.1%}",
-        f"{opened - found['measured'] - dropped['span_energy']:,}",
+        f"{measured / opened:.1%}",
+        f"{len(got.spans(name)) - measured - dropped['span_energy']:,}",
         f"{opened - end['total_steps']:,} / {opened - steps_in_file:,}" if name == "step" else "",
         f"{end['total_energy_j'] / (WATTS * int(gpus) * end['duration_s']) - 1:+.2%}",
         f"{found['cpu_s'] / SECONDS:.2f}, load {os.getloadavg()[0]:.1f}",

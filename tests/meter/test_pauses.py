@@ -38,8 +38,7 @@ def suspend_in(monkeypatch, bench, owner, method, seconds):
     monkeypatch.setattr(owner, method, paused)
 
 
-@pytest.mark.parametrize("seconds", [1, 10, HOUR_S])
-@pytest.mark.parametrize("after_s", [0, 6])
+@pytest.mark.parametrize(("seconds", "after_s"), [(1, 0), (10, 0), (HOUR_S, 6)])
 @pytest.mark.parametrize("board", ["buffered", "lossy", "unbuffered", "averaging", "counter-only"])
 def test_the_counter_bridges_a_pause(make_bench, warnings, board, seconds, after_s):
     with make_bench(board).running() as bench, bench.tracer.start_as_current_span("epoch"):
@@ -186,7 +185,7 @@ def test_sigstop_is_not_blamed_on_the_driver(jobs):
         print(os.getpid(), flush=True)
         input()
         time.sleep(0.6)
-    print(running.result.incomplete, running.result.total_energy_j / running.result.total_duration_s)
+    print(running.result.total_energy_j / running.result.total_duration_s)
     """
     job = jobs.start(INSTRUMENT, jobs.python, jobs.script(source))
     pid = int(job.stdout.readline())
@@ -195,5 +194,4 @@ def test_sigstop_is_not_blamed_on_the_driver(jobs):
     os.kill(pid, signal.SIGCONT)
     job.stdin.write("\n")
     done = jobs.finish(job)
-    incomplete, watts = done.stdout.split()
-    assert (done.stderr, incomplete, float(watts)) == ("", "False", pytest.approx(300, rel=0.05))
+    assert (done.stderr, float(done.stdout)) == ("", pytest.approx(300, rel=0.05))

@@ -86,6 +86,12 @@ class Schedule:
         elif len(self._open) < _MOST_OPEN:
             self._open[activity] = None
 
+    def clear(self) -> None:
+        """Forget every span, which leaves nothing to fit."""
+        self._open.clear()
+        self._ended.clear()
+        self._segments.clear()
+
     def advance(self, now: float) -> None:
         """Move on to the present, and drop the spans that no news can affect any more."""
         self._now, ended = now, self._ended

@@ -114,7 +114,7 @@ class Timeline:
     def add_power(self, time: float, watts: float, since: float | None = None, *, after_pause: bool = False) -> None:
         """Add a power reading. With `since`, the watts are the exact mean from then until `time`.
 
-        Power is apt to fall when the job pauses, so even a short pause can be a gap, unless a counter can correct for it.
+        Power is apt to fall when the job pauses, so even a short pause can be a gap, unless a counter corrects for it.
         """
         after_pause &= bool(self.fault) or not self._has_counter
         if since is not None:

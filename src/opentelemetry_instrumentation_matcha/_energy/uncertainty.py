@@ -12,7 +12,6 @@ separate error, for spans that are timed by the host's clock.
 from __future__ import annotations
 
 import math
-import statistics
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from operator import itemgetter, mul, sub
@@ -23,7 +22,9 @@ from .model import POWER_SPREAD, Model
 from .readings import SPARSE_S, USUAL_SPACING_S, Roughness, dot
 from .schedule import Layout
 
-_DEVIATIONS = 1.96  # of a normal distribution, which hold 95% of it
+DEVIATIONS = 1.96
+"""Of a normal distribution, which hold 95% of it."""
+
 _NEIGHBOURS = 20  # on each side: the range of 40 values holds another 19 times in 20
 _MOST_STEPS = 4096  # bounds memory
 _LAG_WITHOUT_STEPS_S = 1.0  # a guess, for a job that has shown no step to go by
@@ -129,7 +130,8 @@ class Uncertainty:
         weights, length_s, end = self._weights, min(max(seconds, 1e-3), 1.0), readings.end
         ends = [end - i * length_s for i in range(5) if end - (i + 1) * length_s >= readings.start]
         means = [readings.joules(b - length_s, b) / length_s for b in ends] or [readings.peak_w(readings.start, end)]
-        spread_w = math.hypot(statistics.pstdev(means), weights.least_estimate * means[0])
+        deviation_w = math.dist(means, [sum(means) / len(means)] * len(means)) / len(means) ** 0.5  # pstdev is slow
+        spread_w = math.hypot(deviation_w, weights.least_estimate * means[0])
         guessed_s = min(seconds, unread_s + self.resolution_s)
         return math.hypot(spread_w * guessed_s, weights.gain * gain_deviation * means[0] * seconds)
 
@@ -148,7 +150,7 @@ class Uncertainty:
             variance += self._edge_variance(readings, start, end)
         # With no counter, nothing corrects polls that favour one phase.
         least = weights.least * (1 + min(energy.polled_s, energy.fitted_s) / seconds)
-        half_width_j = _DEVIATIONS * math.sqrt(variance + (least * energy.joules) ** 2)
+        half_width_j = DEVIATIONS * math.sqrt(variance + (least * energy.joules) ** 2)
         reach_s = 2 * self.resolution_s
         if readings.gaps.overlap_s(start - reach_s, end + reach_s):  # a reading there stands for time it never saw
             return math.hypot(half_width_j, min(reach_s, end - start) * readings.peak_w(start - 1, end + 1))

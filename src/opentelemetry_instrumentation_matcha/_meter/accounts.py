@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from .._devices.base import Identity, Status
@@ -124,6 +124,8 @@ class RunAccount:
         self.reports: tuple[DeviceReport, ...] = ()
         self.host_reports: tuple[DeviceReport, ...] = ()  # of CPU packages and DRAM
         self.totals: RunTotals | None = None
+        self.on_update: list[Callable[[], None]] = []
+        """Each is called on the settling task when the reports have been renewed."""
         self._tariff = tariff
         self._scope = scope
         self._devices: list[DeviceAccount] = []
@@ -140,6 +142,8 @@ class RunAccount:
         reports = [device.report(min(now, self.end)) for device in self._devices]
         self.reports = tuple(report for report in reports if report.identity.is_accelerator)
         self.host_reports = tuple(report for report in reports if not report.identity.is_accelerator)
+        for notify in self.on_update:
+            notify()
 
     def close(self, selection: Selection) -> None:
         """Work out the totals. Unlike a window's energy, they are given with whatever gaps they have, and marked."""

@@ -18,8 +18,9 @@ Work = Callable[[], float | None]
 
 _FORK_WAIT_S = 0.25  # the most that our tasks may hold up a fork
 _AFTER_BUG_S = 1.0  # before a task that raised is tried again, so that it cannot spin
-_MOST_DISAGREEMENT_NS = 1e6  # beyond which the wall clock may have been set
-_SAME_MOMENT_S, _TRIES = 2e-5, 5  # two clocks are read within this, unless another thread or process runs in between
+_CHECK_INTERVAL_S = 0.1  # between checks that the wall clock has not been set; far fewer than there are steps
+_MOST_DISAGREEMENT_NS = 1e6  # well above the time between reading one clock and the other
+_SAME_MOMENT_S, _TRIES = 5e-6, 4  # less than the briefest span; a second try is seldom needed
 
 
 class Task(Protocol):
@@ -86,29 +87,29 @@ class WallTime:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._anchor = both_times(clock)
+        self._check_due = -math.inf
 
     def monotonic(self, time_ns: int | None) -> float:
         """Return a span's time on the meter's clock. If converted at once, it is safe from the wall clock being set."""
-        if not time_ns:
-            return self._clock.now()
-        anchor, anchor_ns = self._checked_anchor()
-        return anchor + (time_ns - anchor_ns) / 1e9
+        now, now_ns = both_times(self._clock)
+        return now - (now_ns - time_ns) / 1e9 if time_ns else now
 
     def unix_ns(self, time: float) -> int:
-        """Return a time of the meter's as a Unix time."""
-        anchor, anchor_ns = self._checked_anchor()
+        """Return a Unix time, from one anchor while the clocks agree, so that neighbouring steps meet exactly."""
+        if self._clock.now() >= self._check_due:
+            self._check_anchor()
+        anchor, anchor_ns = self._anchor
         return anchor_ns + round((time - anchor) * 1e9)
 
-    def _checked_anchor(self) -> tuple[float, int]:
-        """Keep one anchor while the clocks agree, so that a span keeps its length and neighbours meet exactly."""
-        anchor, (now, now_ns) = self._anchor, both_times(self._clock)
-        if abs(now_ns - anchor[1] - (now - anchor[0]) * 1e9) > _MOST_DISAGREEMENT_NS:
-            anchor = self._anchor = now, now_ns
-        return anchor
+    def _check_anchor(self) -> None:
+        now, now_ns = both_times(self._clock)
+        self._check_due = now + _CHECK_INTERVAL_S
+        if abs(now_ns - self._anchor[1] - (now - self._anchor[0]) * 1e9) > _MOST_DISAGREEMENT_NS:
+            self._anchor = now, now_ns
 
 
 def both_times(clock: Clock) -> tuple[float, int]:
-    """Return the monotonic and the Unix time of one moment."""
+    """Return the monotonic and the Unix time of one moment, though other threads may run between any two reads."""
     for _ in range(_TRIES):
         now, now_ns = clock.now(), clock.time_ns()
         if clock.now() - now < _SAME_MOMENT_S:

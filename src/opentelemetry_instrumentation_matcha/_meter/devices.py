@@ -102,7 +102,7 @@ class JobDevices:
         self._backends = backends
         self._clock = clock
         self._read_interval_s = read_interval_s
-        self._claims = Claims(f"{clock.world} {process.run_id}")
+        self._claims = Claims(f"{clock.world} {process.local_id}")
         self._chooser = GpuChooser(
             process, self.torch, self._claims, configured=gpus, began=self.began, has_stepped=has_stepped
         )

@@ -1,7 +1,8 @@
 """The meter takes windows from the job's threads, and measures them on a task that never calls a driver.
 
 A closed window waits twice. First the GPU has to reach its end, which places it on the GPU's clock. Then the sensors
-have to settle their readings up to that moment, which takes a few seconds. A flush cuts both waits short.
+have to settle their readings up to that moment, which takes a few seconds. A flush cuts both waits short, and
+a flood of spans cuts the second, as `backlog` decides.
 """
 
 from __future__ import annotations
@@ -12,7 +13,7 @@ import math
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from .._energy.curve import HISTORY_S
@@ -23,14 +24,13 @@ from .._energy.timeline import COUNTER_WAIT_S
 from .._energy.uncertainty import StepTimes
 from .._log import Contained, warn_once
 from .accounts import RunAccount, RunTotals
+from .backlog import MOST_PENDING, Backlog
 from .clock import Clock, Task, WallTime
 from .devices import JobDevices, Scope, Selection
 from .gpu_clock import NO_LAG, UNKNOWN_LAG, Boundaries, Lag
+from .rough import RoughMeasurer
 from .sensor import Sensor, drain
 from .window import ROUNDING_S, Measurement, Timing, Window
-
-MOST_PENDING = 50_000
-"""Windows beyond this many go on without energy. That is the five seconds of settling, at 10,000 spans a second."""
 
 STALL_S = 2.5
 """The end of a run gives up on work that makes no progress for this long, so that it adds under 3 s to the exit."""
@@ -41,11 +41,16 @@ LONGEST_END_S = 60.0
 DRIVER_WAIT_S = 3.0
 """How long a session or a benchmark waits for the driver to name its GPUs."""
 
-_PASS_S, _SHORTEST_PASS_S = 0.5, 0.1  # each pass takes the GIL from the job
+# Each pass takes the GIL from the job. Two of them, and what the running totals trail by, stay well under 2 s.
+_PASS_S, _SHORTEST_PASS_S = 0.4, 0.1
+_MEASURING_S = 0.1  # in one pass, so that a backlog holds up neither the run's total nor a flush
 _FLUSHING_PASS_S = 0.01
 _POLL_S = 0.002
 _LEAST_AGE_S = 0.5  # time to notice that the job has changed its GPUs
 _MOST_AGE_S = COUNTER_WAIT_S + 0.2  # by when every working sensor has settled
+_FITTING_S = 0.3  # in one pass, beyond which a large backlog goes without fits
+_LATE_AGE_S = _MOST_AGE_S + 0.15  # when a window of a large backlog is shed, to be passed on within 5 s
+_ROUGH_END_S, _LATE_END_S = 0.4, 1.0  # into the end of a run, when windows are measured roughly, and when they are shed
 # A window that outlasts the sensors' history has its energy carried forward in good time.
 _CARRY_LAG_S, _CARRY_INTERVAL_S = HISTORY_S / 3, HISTORY_S / 6
 # What a flush waits for. Together they stay under STALL_S.
@@ -69,6 +74,7 @@ class _Flush:
     accounts: tuple[RunAccount, ...]  # to be closed
     ends_run: bool
     ready_at: float = math.inf  # when the choice of GPUs was up to date
+    is_read: bool = False  # the readings are settled and the accounts closed, so that only windows are left
     done: bool = False
 
 
@@ -90,6 +96,9 @@ class Meter:
         """Whether the run's reports may include GPUs that the script has yet to rule out."""
         self.dropped = dict.fromkeys(["span_energy", "step_timing", "reading", "record", "phase", "value"], 0)
         """What was left out under load, by reason."""
+        self.backlog = Backlog()
+        self.is_hurried = False
+        """Whether the windows that are being delivered are late or many, so that what is costly should be thinned."""
         self.started = self.closed = self.is_abandoned = False
         self._ago = clock.pauses.ago
         self._starting = threading.Lock()
@@ -110,6 +119,7 @@ class Meter:
         self._schedule = Schedule()
         self._models: SharedModels = {}
         self._carry_due = -math.inf
+        self.backlog.queues += [self._ended, self._placed]
 
     # On the job's threads
 
@@ -134,15 +144,26 @@ class Meter:
         self._opened.append(weakref.ref(window))  # weak, so that a span which never ends is not kept
 
     def close(self, window: Window, end: float) -> None:
-        """End a window. Its `settled` will be called, at worst with a measurement that has no energy."""
+        """End a window. Its `settled` will be called, at worst with a measurement that has no energy, or its `shed`."""
         window.end = end
-        if not self.closed and len(self._ended) + len(self._placed) < MOST_PENDING:
+        if self.closed and not (self._flushes and end <= self.run.end):
+            self._deliver(window, None)
+        elif window.may_be_shed and self.backlog.refuses(window, self.clock.now()):
+            self._shed(window)
+        elif len(self._ended) + len(self._placed) < MOST_PENDING:
             self._ended.append(window)
-            return
-        if not self.closed:
-            self.dropped["span_energy"] += 1
-            warn_once("backlog", f"{MOST_PENDING} spans are waiting for their energy, so more go on without it")
-        self._deliver(window, None)
+        else:
+            self.count_shed()
+            self._deliver(window, None)
+
+    def count_shed(self) -> None:
+        """Count a span that goes on without energy because there are too many."""
+        self.dropped["span_energy"] += 1
+        warn_once(
+            "backlog",
+            "spans come faster than they can be measured, so some go on without energy; "
+            "matcha.dropped counts them, and the run's total is not affected",
+        )
 
     def estimate(self, window: Window, end: float) -> Measurement:
         """Return at once what a window has used until `end`, by the readings so far."""
@@ -257,29 +278,37 @@ class Meter:
                     notify(now, flush is not None)
             self._place_windows(now)
         with _settling:
+            self._update_accounts(selection or Selection(), now)  # first, since a fit can be slow
+        with _settling:
             self._settle_sensors(selection or Selection(), now)
-        if flush and self._can_flush(flush, now):
+        if flush and not flush.is_read and self._can_flush(flush, now):
             self._flush(flush)
-        self._measure_due(selection, now)
+        is_finished = self._measure_due(selection, flush, now)
         if now >= self._carry_due:
             with _settling:
                 self._carry(selection or Selection(), now)
         if selection is None and (self.closed or self._started_at < self._ago(_MOST_AGE_S, now)):
             warn_once("driver", "the GPU driver does not answer, so spans carry no energy until it does")
-        if flush and flush.done:
+        if not is_finished:
+            return 0.0
+        if flush and flush.is_read:
             self._flushes.popleft()
+            flush.done = True
         if self._flushes:
             return _FLUSHING_PASS_S
         if self.closed and not (self._placed or self._ended):
             return None
+        if self.backlog.is_large:
+            return _SHORTEST_PASS_S
         overdue_in_s = self._placed[0][0] - self._ago(_MOST_AGE_S, now) if self._placed else math.inf
-        return min(_PASS_S, max(overdue_in_s, _SHORTEST_PASS_S))
+        return max(min(_PASS_S, overdue_in_s) - (self.clock.now() - now), _SHORTEST_PASS_S)
 
     def _place_windows(self, now: float) -> None:
         """Put on the GPU's clock whatever it has reached, and tell the schedule what the job was doing then."""
+        self.backlog.review()
         for opened in drain(self._opened):
             self._unmeasured.append(opened)
-            if (window := opened()) and window.activity and window.activity.thread is not None:
+            if (window := opened()) and (activity := window.activity) and activity.thread is not None:
                 self._unstarted.append(opened)
         for window in drain(self._ended):
             if not self._is_reached(window, window.end):
@@ -290,10 +319,12 @@ class Meter:
                 self._place(window)
             due = window.gpu_end if window.gpu_end <= now + _PASS_S else -math.inf  # the future cannot be waited for
             heapq.heappush(self._placed, (due, next(self._order), window))
+        if self.backlog.is_crowded:
+            self._unstarted.clear()
         for opened in drain(self._unstarted):
-            if (window := opened()) and window.activity and window.activity.end == math.inf:
+            if (window := opened()) and (activity := window.activity) and activity.end == math.inf:
                 if self._place_start(window):
-                    self._schedule.note(window.activity, window.gpu_start, math.inf)
+                    self._schedule.note(activity, window.gpu_start, math.inf)
                 else:
                     self._unstarted.append(opened)
         self._schedule.advance(now)
@@ -302,7 +333,8 @@ class Meter:
         self._place_start(window)
         window.end_lag = self._lag(window, window.end)
         if window.activity:
-            self._schedule.note(window.activity, window.gpu_start, window.gpu_end)
+            if not self.backlog.is_crowded:
+                self._schedule.note(window.activity, window.gpu_start, window.gpu_end)
             if window.activity.is_step:
                 self._step_times.add(window.gpu_start, window.gpu_end, window.step_count)
 
@@ -325,16 +357,19 @@ class Meter:
         for sensor in selection.measured.difference(selection.host):
             sensor.join(self._schedule, self._models)
         for sensor in selection.sampled:
-            if len(self._ended) + len(self._placed) > MOST_PENDING / 4:  # better a rougher figure than none
-                sensor.settle_all(extend=False)
-            else:
-                sensor.settle(now)
+            self.backlog.is_crowded |= self.backlog.is_large and now < self._ago(_FITTING_S, self.clock.now())
+            if self.backlog.is_crowded:  # a fit to so many spans is slow, and would come too late for them
+                self._schedule.clear()
+            sensor.settle(now)
+            if self.backlog.is_crowded and sensor.sampler.power.supported:  # a counter is not to be read so often
+                sensor.sampler.hurry(closing=False)
             if not self.closed:
                 sensor.check(now)
         self.dropped["reading"] = max(self.dropped["reading"], sum(s.sampler.dropped for s in selection.sampled))
-        self._update_accounts(selection, now)
 
     def _update_accounts(self, selection: Selection, now: float) -> None:
+        for sensor in selection.sampled:
+            sensor.take_readings()
         self.reports_are_provisional |= selection.provisional and not self.closed  # set first, and cleared last
         for account in self._accounts.copy():
             account.update(selection, now)
@@ -366,24 +401,71 @@ class Meter:
             self._update_accounts(selection, flush.asked_at)
             for account in flush.accounts:
                 account.close(selection)
-        self._measure_until(math.inf if flush.ends_run else flush.asked_at, selection)
-        flush.done = True
+        flush.is_read = True
 
-    def _measure_due(self, selection: Selection | None, now: float) -> None:
-        settled_until = -math.inf
+    def _measure_due(self, selection: Selection | None, flush: _Flush | None, now: float) -> bool:
+        """Measure the windows that can wait no longer, and say whether there was time for them all."""
+        settled_until = read_until = -math.inf
         if selection and (selection.own or not selection.unanswered):
             settled_until = min((sensor.settled_until for sensor in selection.measured), default=now)
+            read_until = min((sensor.read_until for sensor in selection.measured), default=now)
         until = max(min(settled_until, now - _LEAST_AGE_S), self._ago(_MOST_AGE_S, now))
-        self._measure_until(math.inf if self.closed else until, selection or Selection())
+        if flush and flush.is_read:
+            until = max(until, flush.asked_at)
+        if self.backlog.is_crowded:
+            until = max(until, read_until)
+        late_until = self._ago(_LATE_AGE_S, self.clock.now())
+        self.is_hurried = self.backlog.is_crowded
+        if flush and flush.ends_run:
+            self.is_hurried |= flush.asked_at < self._ago(_ROUGH_END_S, now)
+            late_until = math.inf if flush.asked_at < self._ago(_LATE_END_S, now) else late_until
+        selection = selection or Selection()
+        rough = RoughMeasurer(selection, self._step_times, read_until) if self.is_hurried else None
+        return self._measure_until(
+            math.inf if self.closed else until, late_until if self.backlog.is_large else -math.inf, selection, rough
+        )
 
-    def _measure_until(self, until: float, selection: Selection) -> None:
-        while self._placed and self._placed[0][0] <= until:
-            window, measurement = heapq.heappop(self._placed)[2], None
-            with _measuring:
+    def _measure_until(
+        self, until: float, late_until: float, selection: Selection, rough: RoughMeasurer | None
+    ) -> bool:
+        placed, backlog, began = self._placed, self.backlog, self.clock.now()
+        measured, has_shed_step, is_finished = 0, False, True
+        while placed and placed[0][0] <= until:
+            due, _, window = placed[0]
+            if window.may_be_shed and (due < late_until or backlog.is_hopeless(window, len(placed))):
+                heapq.heappop(placed)
+                self._shed(window)
+                has_shed_step |= window.step_count > 0
+            elif has_shed_step or self.clock.now() - began > _MEASURING_S:
+                is_finished = False
+                break
+            else:
+                heapq.heappop(placed)
+                self._measure(window, selection, rough)
+                measured += 1
+            self._delivered += 1
+        now = self.clock.now()
+        backlog.measuring.add(now - began - self.clock.pauses.within(began, now), measured)
+        return is_finished and not has_shed_step  # whose shared window comes in the next pass, before later steps
+
+    def _measure(self, window: Window, selection: Selection, rough: RoughMeasurer | None) -> None:
+        measurement = Measurement(window.start, window.end)
+        with _measuring:
+            if rough:
+                measurement = rough.measure(window)
+            else:
                 lags = window.start_lag, window.end_lag
                 measurement = window.measure(selection, self._step_times, window.end, lags, estimated=False)
-            self._deliver(window, measurement)
-            self._delivered += 1
+        if measurement.energy_j is None and (window.activity or window.is_warmup) and window.end <= self.run.end:
+            self.dropped["span_energy"] += 1
+            _explain(window, measurement, selection.of(window.scope))
+        self._deliver(window, measurement)
+
+    def _shed(self, window: Window) -> None:
+        window.activity = None
+        self.count_shed()
+        with _delivering:
+            window.shed()
 
     def _deliver(self, window: Window, measurement: Measurement | None) -> None:
         with _delivering:
@@ -401,6 +483,19 @@ class Meter:
                 window.carry(selection.sampled, horizon)
         for sensor in selection.sampled:
             sensor.forget(self._ago(HISTORY_S, now))
+
+
+def _explain(window: Window, measurement: Measurement, sensors: Sequence[Sensor]) -> None:
+    """Warn of why a span has no energy, unless it has no GPU, which has been warned of, or truly took no time."""
+    if measurement.duration_s > 0:
+        known = [gpu.identity for gpu in measurement.gpus]
+        for sensor in sensors:
+            if sensor.identity not in known:
+                sensor.explain_gap(measurement.start, measurement.end)
+    elif window.end < window.start - ROUNDING_S:
+        warn_once("reversed span", "a span ended before it began, so it carries no energy")
+    elif sensors and window.end > window.start and window.end_lag.error_s is None:
+        warn_once("span not followed", "the GPU is too far behind to time every span, so some carry no energy")
 
 
 def wait_while_progressing(

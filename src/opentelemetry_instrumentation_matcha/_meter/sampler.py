@@ -27,6 +27,7 @@ Reading = tuple[float, float] | tuple[float, float, float]
 
 # Rarely, because on some cards each read erases 10 ms of energy. Irregularly, so as not to beat with its updates.
 _COUNTER_INTERVAL_S = (1.8, 2.0)
+_STAND_IN_INTERVAL_S = 0.75  # with no power readings, so that the running total trails by under a second
 _SHORTEST_COUNTER_INTERVAL_S = 0.25  # when hurried; it spans two of the counter's updates
 _LONGEST_COUNTER_CALL_S = 0.1  # one update; after a slower call we cannot say when the value held
 _LONGEST_STAND_IN_S = 3.0  # a rise over longer than this spans a missed read
@@ -128,6 +129,8 @@ class Sampler:
             power_due = True  # a read can be judged only when the power readings have reached it
         if power_due:
             self._read_power(hurried=hurried or now < self.power.due)
+        if not self.power.supported:
+            self._counter_due = min(self._counter_due, now + _STAND_IN_INTERVAL_S)
         if now >= self._status_due:
             self._read_status()
         self.passed_at = now

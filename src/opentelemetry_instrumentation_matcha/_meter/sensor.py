@@ -17,7 +17,7 @@ from typing import TypeVar
 from .._devices.base import Device, DeviceError, Identity, LostError
 from .._energy.attribution import Attribution
 from .._energy.calibration import Fault
-from .._energy.curve import GAP_S, Energy
+from .._energy.curve import GAP_S, HISTORY_S, Energy
 from .._energy.model import SharedModels
 from .._energy.schedule import Schedule
 from .._energy.timeline import COUNTER_WAIT_S, Stretch, Timeline
@@ -44,7 +44,7 @@ class Sensor:
         self.device = device
         self.identity = identity
         self.sampler = Sampler(device, clock, reads_counter=reads_counter)
-        self._pauses = clock.pauses
+        self._clock, self._pauses = clock, clock.pauses
         self._counter_read_at = math.inf
         self._lock = threading.RLock()  # re-entrant, since the job's signal handler may ask while its thread does
         self._is_taking_readings = False
@@ -67,6 +67,12 @@ class Sensor:
         """The time up to which figures are final."""
         with self._lock:
             return self._timeline.settled_until
+
+    @property
+    def read_until(self) -> float:
+        """The time up to which readings have been taken in."""
+        with self._lock:
+            return self._timeline.read_until
 
     def take_readings(self) -> bool:
         """Take in what the sampler has read, and say whether the sensor can be asked for an estimate now.
@@ -176,8 +182,27 @@ class Sensor:
             if self.identity.kind == "gpu":  # no TPU does
                 warn_once(f"{self} unsupported", f"{self} reports neither power nor energy, so it is left out")
         elif self.is_lost() or self.is_silent(now):
-            reason: DeviceError | str = self.sampler.last_error or "the driver does not answer"
-            warn_once(f"{self} silent", f"{self} gives no readings ({reason}); its energy is left out until it does")
+            self._warn_of_silence()
+
+    def explain_gap(self, start: float, end: float) -> None:
+        """Warn of why a span has no energy, given that the readings do not cover it."""
+        now = self._clock.now()
+        if self.is_lost() or self.is_silent(now, GAP_S):
+            self._warn_of_silence()
+        elif self._pauses.within(start - GAP_S, end + GAP_S):
+            warn_once(
+                "pause",
+                f"the process did not run for {self._pauses.within(start - GAP_S, now):,.0f} s (it was suspended, or "
+                "one call held the GIL), so spans around that time carry no energy",
+            )
+        elif start < max(self.began, self._pauses.ago(HISTORY_S, now)) or end > now:
+            warn_once("span not read", "a span reaches outside the time that readings cover, so it carries no energy")
+        else:
+            self._warn_of_silence()
+
+    def _warn_of_silence(self) -> None:
+        reason: DeviceError | str = self.sampler.last_error or "the driver does not answer"
+        warn_once(f"{self} silent", f"{self} gives no readings ({reason}); its energy is left out until it does")
 
     # Settling, for the settling task alone
 
@@ -194,11 +219,11 @@ class Sensor:
             stretches = self._timeline.take_due(now, self._attribution.wait_s(now))
         self._settle(stretches)
 
-    def settle_all(self, *, extend: bool = True) -> None:
-        """Take in new readings and settle them all. With `extend`, the last holds until the device last answered."""
+    def settle_all(self) -> None:
+        """Take in new readings and settle them all. The last holds until the device last answered."""
         with self._lock:
             self._take_readings()
-            stretches = self._timeline.take_all(self.sampler.alive_at if extend else -math.inf)
+            stretches = self._timeline.take_all(self.sampler.alive_at)
         self._settle(stretches)
 
     def forget(self, before: float) -> None:

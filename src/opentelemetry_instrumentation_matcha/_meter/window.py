@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 import math
 from collections.abc import Iterable, Mapping
@@ -66,6 +67,18 @@ class Measurement:
     def covers_cpu(self) -> bool:
         return any(gpu.identity.covers_cpu for gpu in self.gpus)
 
+    def part(self, share: float) -> Measurement:
+        """Return a share of the time, at the same mean power. The error allows for the rest having had another."""
+        return dataclasses.replace(
+            self,
+            end=self.start + share * self.duration_s,
+            energy_j=self.energy_j and share * self.energy_j,
+            gpus=tuple(gpu._replace(energy_j=share * gpu.energy_j) for gpu in self.gpus),
+            cpu_energy_j=self.cpu_energy_j and share * self.cpu_energy_j,
+            dram_energy_j=self.dram_energy_j and share * self.dram_energy_j,
+            error_j=self.error_j and math.hypot(self.error_j, min(share, 1 - share) * (self.energy_j or 0.0)),
+        )
+
 
 class Timing(enum.Enum):
     """What a window's start and end stand for."""
@@ -84,6 +97,7 @@ class Window:
         "carried",
         "end",
         "end_lag",
+        "may_be_shed",
         "scope",
         "start",
         "start_lag",
@@ -101,6 +115,7 @@ class Window:
         self.scope = scope  # None for the process's own GPUs
         self.start_lag = self.end_lag = NO_LAG
         self.step_count = 0
+        self.may_be_shed = False  # in a flood, if the subclass has a `shed`
         self.activity: Activity | None = None  # what the job was doing, if that has a name to learn the power of
         self.carried: dict[Sensor, RunningTotal] | None = None  # only for a window that outlasts the sensors' history
 
@@ -114,6 +129,10 @@ class Window:
 
     def settled(self, measurement: Measurement) -> None:
         """Take the final measurement. It is called once after the window is closed, normally on the settling task."""
+        raise NotImplementedError
+
+    def shed(self) -> None:
+        """Go on with no measurement. It is called in place of `settled`, on any thread, and must be quick."""
         raise NotImplementedError
 
     def carry(self, sensors: Iterable[Sensor], until: float) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import random
 import socket
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,6 +14,7 @@ import msgspec
 from opentelemetry.trace import SpanKind
 
 from .._devices.base import Identity
+from .._job.launchers import placement
 from .._job.process import random_id
 from .._log import warn_once
 from .._meter.accounts import DeviceReport, RunAccount
@@ -29,11 +31,12 @@ from .pipeline import LoggedValues, MeasuredRun, MeasuredSpan, Output, PhaseUse,
 
 _MOST_WAITING = 100_000  # over half an hour of steps at the default span rate
 _LINES_PER_WRITE = 200  # few enough that the end of the run sees a slow disk make progress
-# How often the running totals are written, which is the most that a killed job's file can lack of them.
-_ENERGY_INTERVAL_S = 1.0
+_ENERGY_INTERVAL_S = 0.7  # at least, between running totals; a killed job's file is to lack under 2 s of them
+_IDLE_PASS_S = 1.0
 _PHASES_INTERVAL_NS = 2 * 10**9
 _RETRY_S = 5.0  # a full disk is not mended at once
 _START_WAIT_S = 3.5  # for the job's GPUs to be known, which can take the 3 s that siblings leave each other
+_FIRST_ENERGY_WAIT_S = 1.5  # but no longer than this once there is energy to lose; a later record corrects the GPUs
 _STALL_S = 1.0  # what the file may add to the exit when its disk hangs
 
 
@@ -79,14 +82,15 @@ class RunFileOutput(Output):
         self._steps = StepTotals()
         self._phases: dict[str, PhaseUse] = {}
         self._phases_until_ns = self._phases_written_ns = 0
-        self._spare_run_ids = _new_ids()
+        self._random = random.Random()  # os.urandom would give up the GIL for every record
+        self._spare_run_ids = self._new_ids()
         self._waiting: deque[tuple[model.Record, int]] = deque()  # each with its Unix time
         self._closing = self._closed = False
         # The rest belongs to the writing task.
         self._lines: list[bytes] = []
         self._start: model.StartRecord | None = None
         self._gpus: set[Identity] = set()
-        self._start_due = self._retry_due = self._energy_until = -math.inf
+        self._started_at = self._retry_due = self._energy_until = -math.inf
 
     @property
     def saved_to(self) -> str | None:
@@ -96,16 +100,17 @@ class RunFileOutput(Output):
 
     def start(self) -> None:
         """Start the writing task."""
-        self._start_due = self._meter.clock.now() + _START_WAIT_S
+        self._started_at = self._meter.clock.now()
         try:
             self._task = self._meter.clock.repeat("run-file", self._write)
+            self._account.on_update.append(self._task.wake)
         except RuntimeError as error:
             warn_once("run file thread", f"no thread can be started ({error}), so no run file is written")
 
     def add_span(self, span: MeasuredSpan) -> None:
         self._steps.add(span)
         for each in (*span.children, span):
-            self.add_record(_span_record(each, self._meter.devices.rank), each.end_ns)
+            self.add_record(_span_record(each, each.ids or self._new_ids(), self._meter.devices.rank), each.end_ns)
         for use in span.phases:
             self._phases[use.name] = self._phases[use.name].plus(use) if use.name in self._phases else use
             self._phases_until_ns = span.end_ns
@@ -118,12 +123,10 @@ class RunFileOutput(Output):
 
     def add_record(self, record: model.Record, time_ns: int) -> None:
         """Queue a record. Any task may."""
-        if self._task is None or len(self._waiting) + len(self._lines) >= _MOST_WAITING:
-            self._meter.dropped["record"] += 1
-            return
-        self._waiting.append((record, time_ns))
-        if len(self._waiting) == 1:
-            self._task.wake()
+        if self._has_room():
+            self._waiting.append((record, time_ns))
+            if self._task and len(self._waiting) == 1:
+                self._task.wake()
 
     def finish(self, run: MeasuredRun | None) -> None:
         if not self._task:
@@ -138,6 +141,16 @@ class RunFileOutput(Output):
         if not wait_while_progressing(clock, lambda: self._closed, lambda: writer.lines_written, stall_s=_STALL_S):
             warn_once("slow run file", f"writing to {writer.destination} takes too long, so its end may be missing")
 
+    def _has_room(self) -> bool:
+        """Say whether another record can wait. One that cannot is counted."""
+        has_room = self._task is not None and len(self._waiting) + len(self._lines) < _MOST_WAITING
+        self._meter.dropped["record"] += not has_room
+        return has_room
+
+    def _new_ids(self) -> SpanIds:
+        """For a record of which no span was made, so that every upload of it agrees."""
+        return SpanIds(self._random.getrandbits(128), self._random.getrandbits(64))
+
     def _add_phases(self) -> None:
         self._phases_written_ns = self._phases_until_ns
         self.add_record(_phases_record(self._phases.copy().values()), self._phases_until_ns)
@@ -147,20 +160,19 @@ class RunFileOutput(Output):
         now, closing = self._meter.clock.now(), self._closing
         if self._start is None and not self._begin(now, closing=closing):
             self._closed = closing
-            return None if closing else 0.1 if now < self._start_due else _ENERGY_INTERVAL_S
-        self._note_gpus()
-        if self._account.end == math.inf:
-            self._note_energy()
+            return None if closing else 0.1 if now < self._started_at + _START_WAIT_S else _IDLE_PASS_S
+        self._note_totals()
         while self._waiting or self._lines:
             while self._waiting and len(self._lines) < _LINES_PER_WRITE:
                 self._lines.append(self._writer.encode(*self._waiting.popleft()))
             if not ((closing or now >= self._retry_due) and self._append_lines(now)):
                 break
+            self._note_totals()  # which do not wait behind a backlog
         if closing:
             self._writer.close()
             self._closed = True
             return None
-        return _ENERGY_INTERVAL_S / 2
+        return _IDLE_PASS_S
 
     def _begin(self, now: float, *, closing: bool) -> bool:
         """Make the first record, unless it is worth waiting or there is nothing to record, and say whether it did."""
@@ -170,7 +182,8 @@ class RunFileOutput(Output):
         if self._is_descendant and not (self._waiting or self._account.reports):
             return False
         is_known = selection and not selection.provisional and all(s.sampler.passed_at > -math.inf for s in sensors)
-        if not (is_known or closing or now >= self._start_due):
+        wait_s = _FIRST_ENERGY_WAIT_S if any(report.energy_j for report in self._account.reports) else _START_WAIT_S
+        if not (is_known or closing or now >= self._started_at + wait_s):
             return False
         process, self._gpus = self._describe(), {sensor.identity for sensor in sensors}
         self._start = (model.ProcessStartRecord if self._is_descendant else model.SessionStartRecord)(
@@ -185,6 +198,7 @@ class RunFileOutput(Output):
             backend=devices.backend,
             pid=os.getpid(),
             rank=devices.rank,
+            world_size=place.size if devices.rank is not None and (place := placement(os.environ)) else None,
             attempt=process.attempt,
             start_ns=process.start_ns,
             resource=_redacted(process.resource) or None,
@@ -192,6 +206,11 @@ class RunFileOutput(Output):
         )
         self._lines.append(b"")  # so that it is written now
         return True
+
+    def _note_totals(self) -> None:
+        self._note_gpus()
+        if self._account.end == math.inf:
+            self._note_energy()
 
     def _note_gpus(self) -> None:
         selection = self._meter.devices.selection
@@ -203,9 +222,11 @@ class RunFileOutput(Output):
     def _note_energy(self) -> None:
         reports = [report for report in self._account.reports if report.identity in self._gpus]
         until = max((r.energy_until for r in reports if r.energy_j or r.identity.kind == "tpu"), default=-math.inf)
-        if until - self._energy_until >= 0.7 * _ENERGY_INTERVAL_S:  # every other pass, whatever their jitter
+        if until - self._energy_until >= _ENERGY_INTERVAL_S:
             self._energy_until = until
-            self.add_record(_energy_record(reports, until - self._account.began), self._meter.wall.unix_ns(until))
+            record = _energy_record(reports, until - self._account.began)
+            if self._has_room():
+                self._lines.append(self._writer.encode(record, self._meter.wall.unix_ns(until)))
 
     def _append_lines(self, now: float) -> bool:
         assert self._start
@@ -214,16 +235,18 @@ class RunFileOutput(Output):
             self._writer.append(self._lines, start, self._meter.clock.time_ns())
         except OSError as error:
             where, reason = self._writer.destination, error.strerror or error
-            warn_once("unwritable run file", f"the run file cannot be written to {where} ({reason}); the job goes on")
+            warn_once(
+                f"unwritable run file {where}", f"the run file cannot be written to {where} ({reason}); the job goes on"
+            )
             self._retry_due = now + _RETRY_S
             return False
         self._lines = []
         return True
 
 
-def _span_record(span: MeasuredSpan, rank: int | None) -> model.Record:
+def _span_record(span: MeasuredSpan, ids: SpanIds, rank: int | None) -> model.Record:
     joules = span.measurement.energy_j
-    fields = _measurement_fields(span.measurement) | _id_fields(span.ids or _new_ids())
+    fields = _measurement_fields(span.measurement) | _id_fields(ids)
     record = (model.StepRecord if span.steps else model.SpanRecord)(
         energy_j=_joules(joules),
         duration_s=round(span.measurement.duration_s, 4),
@@ -328,11 +351,6 @@ def _redacted(resource: Mapping[str, object]) -> dict[str, str]:
     """The process detector puts the command line in the resource, secrets and all, so that is left out."""
     kept = {key: value for key, value in resource.items() if not key.startswith("process.command")}
     return {key: redact_text(f"{key}={value}").partition("=")[2] for key, value in kept.items()}
-
-
-def _new_ids() -> SpanIds:
-    """For a record of which no span was made, so that every upload of it agrees."""
-    return SpanIds(int(os.urandom(16).hex(), 16), int(os.urandom(8).hex(), 16))
 
 
 def _id_fields(ids: SpanIds) -> dict[str, Any]:

@@ -11,18 +11,22 @@ import contextlib
 import contextvars
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from .._log import report_bug, warn_once
+from .._meter.backlog import MOST_PENDING
 from .._meter.clock import Task
-from .._meter.meter import LONGEST_END_S, MOST_PENDING, STALL_S, Meter, wait_while_progressing
+from .._meter.meter import LONGEST_END_S, STALL_S, Meter, wait_while_progressing
 
 _OVERDUE_S = 70.0  # the meter waits up to 60 s for a GPU, and 5 s more for its readings
 _OVERDUE_AT_FLUSH_S = 10.0  # twice the time that settling takes
 _EXPORT_WAIT_S = 12.0  # an OTLP exporter gives up after 10 s, so a processor that takes longer is stuck
 _ROOM_WAIT_S = 1.5  # beyond that a batch processor is stuck, and drops spans as it would without us
+_LONGEST_QUEUED_S = 2.5  # and beyond that it is overrun, and does the same; in a flood, measuring takes the rest of 5 s
+_MANY = 512  # a batch of the SDK's
 _ROOM_POLL_S = 0.01
 _LONGEST_PASS_S = 0.25  # as long as a fork waits for a pass to end
 _IDLE_PASS_S = 10.0
@@ -48,17 +52,19 @@ class SpanQueue:
     """
 
     def __init__(self, meter: Meter, has_room: Callable[[], bool]) -> None:
-        self._clock = meter.clock
+        self._meter, self._clock = meter, meter.clock
         self._has_room = has_room
         self._held: dict[PendingSpan, float] = {}  # each since a time, until it is released
-        self._ready: deque[PendingSpan] = deque()
+        self._ready: deque[tuple[PendingSpan, float]] = deque()  # each since a time
         self._newest: PendingSpan | None = None  # the last to join `_ready`
         self._task: Task | None = None
         self._adding = threading.RLock()  # re-entrant, since a signal handler may end a span
         self._is_open = self._drops_ours = False
+        self._has_waited = False  # for room, since the queue was last empty
         self._passed = 0
         self._full_since = math.inf
         self._check_due = -math.inf
+        meter.backlog.queues.append(self._ready)
 
     @property
     def is_full(self) -> bool:
@@ -84,11 +90,20 @@ class SpanQueue:
         if self._held.pop(pending, None) is not None:  # which only one thread can do
             self.add(pending)
 
+    def release_at_once(self, pending: PendingSpan) -> None:
+        """Have the job's thread pass a held span on, as it would without us, unless a batch processor would drop it."""
+        if self._has_waited or not self._has_room():
+            self.release(pending)
+            if len(self._ready) > _MANY:
+                time.sleep(0)  # no wait, but an exporter that is short of the GIL gets it
+        elif self._held.pop(pending, None) is not None:
+            _tell(pending)
+
     def add(self, pending: PendingSpan) -> None:
         """Pass a span on in its turn. When the queue is full the caller does so itself, as it would without us."""
         with self._adding:
             if self._is_open and self._task and len(self._ready) < MOST_PENDING:
-                self._ready.append(pending)
+                self._ready.append((pending, self._clock.now()))
                 self._newest = pending
                 if len(self._ready) == 1:
                     self._task.wake()
@@ -134,21 +149,32 @@ class SpanQueue:
         if began >= self._check_due:
             self._check_due = began + _IDLE_PASS_S
             self._release_older_than(_OVERDUE_S)
-        while self._ready:
-            now = self._clock.now()
-            self._full_since = math.inf if self._has_room() else min(self._full_since, now)
-            if now - began > _LONGEST_PASS_S or 0 <= now - self._full_since < _ROOM_WAIT_S:
-                return _ROOM_POLL_S
+        now, passed = began, self._passed
+        while self._ready and now - began <= _LONGEST_PASS_S and not self._must_wait(now):
             self._pass_next()
-        return _IDLE_PASS_S
+            now = self._clock.now()
+        self._has_waited &= bool(self._ready)
+        self._meter.backlog.telling.add(now - began - self._clock.pauses.within(began, now), self._passed - passed)
+        return _ROOM_POLL_S if self._ready else _IDLE_PASS_S
+
+    def _must_wait(self, now: float) -> bool:
+        """Say whether there is no room, and waiting for it would neither be in vain nor make a span late."""
+        if self._has_room():
+            self._full_since = math.inf
+            return False
+        self._full_since, self._has_waited, ago = min(self._full_since, now), True, self._clock.pauses.ago
+        with contextlib.suppress(IndexError):  # the end of the run has just given up on the rest
+            return self._full_since > ago(_ROOM_WAIT_S, now) and self._ready[0][1] > ago(_LONGEST_QUEUED_S, now)
+        return False
 
     def _pass_next(self) -> None:
         try:
-            pending = self._ready.popleft()
+            pending, _ = self._ready.popleft()
         except IndexError:  # the end of the run has just given up on the rest
             return
         if self._drops_ours and pending.variables is None:
             pending.is_told = True
+            self._meter.dropped["span_energy"] += 1
         else:
             _tell(pending)
         self._passed += 1
@@ -161,7 +187,7 @@ class SpanQueue:
 
     def _drop_our_spans(self) -> None:
         self._drops_ours = True
-        if count := sum(pending.variables is None for pending in self._ready.copy()):
+        if count := sum(pending.variables is None for pending, _ in self._ready.copy()):
             warn_once("slow processors", f"the job's span processors are too slow for the last {count} of our spans")
 
     def _forget_ready(self) -> None:

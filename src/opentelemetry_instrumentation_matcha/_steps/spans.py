@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import fnmatch
 import functools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,11 +25,13 @@ from .._meter.window import Measurement, Timing, Window
 from .._outputs.pipeline import MeasuredSpan, Steps
 from .._outputs.span_queue import SpanQueue
 from .._semconv import SCOPE, StepSource
+from .shed_steps import ShedSteps
 from .tracker import StepTracker
 
 # Looking up an enum's member is slow, and these are needed for every span.
 _INTERNAL, _HOST, _MARKED = trace.SpanKind.INTERNAL, Timing.HOST, Timing.MARKED
 _JUST_NOW_S = 0.05  # ten of Python's turns at the GIL; a time further from now is one that the job has set
+_TIMED_EVERY = 16  # in a hurry, since the histograms are a third of what a step costs
 
 
 class JobSpans(SpanProcessor):
@@ -40,13 +43,21 @@ class JobSpans(SpanProcessor):
         retimes_all: Whether every span that is marked on the GPU takes its times, and not only those of steps.
     """
 
-    tracker: StepTracker
+    shed_steps: ShedSteps
     queue: SpanQueue
 
     def __init__(self, step_names: Sequence[str], other_names: Sequence[str], *, retimes_all: bool) -> None:
         self.retimes_all = retimes_all
         self._is_step = _matcher(step_names)
         self._is_selected = _matcher(other_names)
+
+    @property
+    def tracker(self) -> StepTracker:
+        return self._tracker
+
+    @tracker.setter
+    def tracker(self, tracker: StepTracker) -> None:
+        self._tracker, self.shed_steps = tracker, ShedSteps(tracker)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
@@ -80,9 +91,11 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
     __slots__ = (
         "_framework_step",
         "_is_marked",
+        "_is_settled",
         "_processor",
         "_queue",
         "_retimes",
+        "_shed_steps",
         "_tracker",
         "in_step",
         "is_told",
@@ -94,13 +107,14 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
     variables: contextvars.Context | None
 
     def __init__(self, spans: JobSpans, span: Span, processor: SpanProcessor, is_step: bool, in_step: bool) -> None:
-        self._processor, self._queue = processor, spans.queue
+        self._processor, self._queue, self._shed_steps = processor, spans.queue, spans.shed_steps
         tracker = self._tracker = spans.tracker
         meter = tracker.meter
         super().__init__(meter.wall.monotonic(span.start_time), _HOST)
         self.in_step = in_step
         self.step_count = int(is_step)
-        self._is_marked = self.is_told = False
+        self.may_be_shed = True
+        self._is_marked = self._is_settled = self.is_told = False
         self._retimes = is_step or in_step or spans.retimes_all
         self._framework_step = tracker.framework_step
         if meter.boundaries.follows_span(is_step):
@@ -112,6 +126,9 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
     def on_end(self, span: ReadableSpan) -> None:
         """Close the window, on the thread that ended the span."""
         tracker, meter = self._tracker, self._tracker.meter
+        if meter.run.end < math.inf:  # the run is over, though the job goes on
+            self._processor.on_end(span)
+            return
         self.span = span
         self._queue.hold(self)
         try:
@@ -130,12 +147,27 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
             self._queue.release(self)
 
     def settled(self, measurement: Measurement) -> None:
+        self._is_settled = True
         try:
             self._tracker.publish(self._describe(measurement), self)
         finally:
             self._queue.release(self)
 
+    def shed(self) -> None:
+        self._is_settled, meter = True, self._tracker.meter
+        if self.step:
+            self._shed_steps.add(self, self.step, StepSource.SPAN)
+        elif self.in_step:
+            meter.dropped["phase"] += 1
+        if meter.is_settling_thread():
+            self._queue.release(self)
+        else:
+            self._queue.release_at_once(self)
+
     def tell(self) -> None:
+        if not self._is_settled:
+            self._tracker.meter.dropped["span_energy"] += 1
+            warn_once("unmeasured span", "a span's measurement did not come in time, so it goes on without energy")
         self._processor.on_end(self.span)
 
     def _marked(self, time: float) -> float:
@@ -157,7 +189,11 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
             span = MeasuredSpan(own.name, self._role(), measurement, own.start_time, own.end_time)
         span.pending = self
         if self.step:
-            span.steps = Steps(self.step, 1, StepSource.SPAN, durations_s=[measurement.duration_s])
+            span.steps, meter = Steps(self.step, 1, StepSource.SPAN), self._tracker.meter
+            if meter.is_hurried and self.may_be_shed and self.step % _TIMED_EVERY:
+                meter.dropped["step_timing"] += 1
+            else:
+                span.steps.durations_s = [measurement.duration_s]
         return span
 
     def _role(self) -> str:
