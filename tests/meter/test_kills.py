@@ -45,7 +45,7 @@ class Killer:
     def check(self):
         self._task.stop()
         assert (self.steps, self.written_steps) == (0, len(self._step_ends()))
-        assert 0.5 < self.energy_s < 1.9
+        assert 0.5 < self.energy_s < 1.8
 
 
 @pytest.fixture

@@ -30,7 +30,7 @@ from .clock import Clock, Task
 from .cuda_events import CudaDriver, DeviceClock, GraphCaptures
 from .sensor import drain
 
-_POLL_S = 0.5  # about as often as the meter settles windows
+_POLL_S = 0.5  # far sooner than a window settles
 # Now and then one event is polled closely, to tie the two clocks together: every 2 ms, or 2% of the wait so far.
 _CLOSE_POLL_INTERVAL_S, _CLOSE_POLL_S, _CLOSE_POLL_SHARE = 5.0, 0.002, 0.02
 _HANDOVER_S = 1e-4  # for a woken thread to run

@@ -41,8 +41,8 @@ LONGEST_END_S = 60.0
 DRIVER_WAIT_S = 3.0
 """How long a session or a benchmark waits for the driver to name its GPUs."""
 
-# Each pass takes the GIL from the job. Two of them, and what the running totals trail by, stay well under 2 s.
-_PASS_S, _SHORTEST_PASS_S = 0.4, 0.1
+# Each pass takes the GIL from the job. It divides a second, so that `hw.energy` is equally old at every export.
+_PASS_S, _SHORTEST_PASS_S = 0.25, 0.1
 _MEASURING_S = 0.1  # in one pass, so that a backlog holds up neither the run's total nor a flush
 _FLUSHING_PASS_S = 0.01
 _POLL_S = 0.002
@@ -317,8 +317,8 @@ class Meter:
                 continue
             with _measuring:
                 self._place(window)
-            due = window.gpu_end if window.gpu_end <= now + _PASS_S else -math.inf  # the future cannot be waited for
-            heapq.heappush(self._placed, (due, next(self._order), window))
+            is_future = window.gpu_end > self.clock.now() + _PASS_S  # which cannot be waited for
+            heapq.heappush(self._placed, (-math.inf if is_future else window.gpu_end, next(self._order), window))
         if self.backlog.is_crowded:
             self._unstarted.clear()
         for opened in drain(self._unstarted):
