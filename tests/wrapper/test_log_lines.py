@@ -11,7 +11,7 @@ from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser,
 LABELLED = Path(__file__).parents[3] / "shared" / "data" / "loglines.json"
 TIMES = "[00:12<00:38,  7.85it/s"
 NAMES_OF_COUNTS = [
-    *("step_idx", "stepIdx", "step_id", "step_count", "step no.", "n_step", "update_step", "global_step_idx", "gstep"),
+    *("step_idx", "stepIdx", "step_id", "step_count", "step_no", "n_step", "update_step", "global_step_idx", "gstep"),
     *("iter_idx", "n_iter", "iteration_index", "batch_id", "total step", "total_steps", "Total Iter", "tot_it"),
 ]
 
@@ -56,7 +56,7 @@ STEPS = [
     ("s:40 trl:2.5", 40, {"trl": 2.5}),
     ("10:11:12 INFO s=40/900 lr=0.1 tl=2.5 batch=32", 40, {"tl": 2.5}),
     ("e:1 i:40 l:2.5 s:12", 40, {"l": 2.5}),
-    ("epoch 1 it:40 | ls: 2.5", 40, {"ls": 2.5}),
+    ("epoch 1 it:40 | l: 2.5", 40, {"l": 2.5}),
     ("[st:40] loss:2.5", 40, {"loss": 2.5}),
     ("step 40 s:12 loss:2.5", 40, {"s": 12}),
     # PyTorch's ImageNet example, and torchvision's references

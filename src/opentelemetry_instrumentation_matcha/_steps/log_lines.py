@@ -61,7 +61,6 @@ class LoggedSteps:
     """
 
     def __init__(self, tracker: StepTracker, on_settled: Callable[[StepWindow, Measurement], object]) -> None:
-        self.has_counted = False  # any step that is training, as far as is known
         self._tracker = tracker
         self._on_settled = on_settled
         self._spans = TokenBucket(tracker.step_spans_per_second, most=tracker.step_spans_per_second)
@@ -69,7 +68,7 @@ class LoggedSteps:
         self._guess: Guess | None = None  # about the count that moved last
         self._is_sure = False  # that some step so far was training
         self._held: deque[tuple[Guess | None, StepWindow, Measurement]] = deque()  # belongs to the settling task
-        self._is_flushing = False
+        self._has_advanced = self._has_published = self._is_ending = False
         self._window = self._open(tracker.meter.devices.began, last=0, is_warmup=True)
         self._unestimated = Window(-math.inf)  # the steps since the last estimate, which may lie in many windows
         self._estimate: tuple[Steps, Measurement] | None = None
@@ -79,6 +78,11 @@ class LoggedSteps:
         self._seen_at = self._burst_began = -math.inf
         tracker.meter.boundaries.gpu_may_lag = True  # there is no telling what the job is written in
         tracker.meter.on_pass.append(self._on_pass)
+
+    @property
+    def has_counted(self) -> bool:
+        """Whether the log has given any step of training. One line alone gives none."""
+        return self._has_published or (self._has_advanced and self._has_seen_a_step)
 
     @property
     def _has_seen_a_step(self) -> bool:
@@ -115,7 +119,7 @@ class LoggedSteps:
         with self._lock:
             if flushing or now - self._seen_at >= _QUIET_S:
                 self._close()
-        self._is_flushing = flushing
+        self._is_ending |= flushing  # the wrapper flushes only once
         self._release(now)
 
     def _hold(self, guess: Guess | None, window: StepWindow, measurement: Measurement) -> None:
@@ -127,12 +131,12 @@ class LoggedSteps:
         while self._held:
             guess, window, measurement = self._held[0]
             if guess and not guess.is_final:
-                if not self._is_flushing and now - measurement.end < _LONGEST_DOUBT_S:
+                if not self._is_ending and now - measurement.end < _LONGEST_DOUBT_S:
                     return
                 guess.is_final = guess.trains  # so that the bar's later steps need not wait
             self._held.popleft()
             if not guess or guess.trains:
-                self.has_counted = True
+                self._has_published = True
                 self._on_settled(window, measurement)
 
     def _advance(self, step: int, report: LogReport, time: float) -> None:
@@ -141,7 +145,7 @@ class LoggedSteps:
         if report.guess is not self._guess:
             is_first |= self._change_count(report.guess)
         self._is_sure |= not report.guess or report.guess.surely_trains
-        self.has_counted |= bool(count) and self._has_seen_a_step
+        self._has_advanced |= bool(count)
         if time - self._seen_at > _TOGETHER_S or time - self._burst_began > _LONGEST_BURST_S:
             self._begin_burst(report, time)
         self._after_pause = None
@@ -168,7 +172,7 @@ class LoggedSteps:
         self._guess, self._after_pause = guess, None
         if begins and self._seen_at > -math.inf:
             self._window = self._open(self._seen_at, last=0, is_warmup=True)
-            self._seen_at, self.has_counted = -math.inf, False
+            self._seen_at, self._has_advanced = -math.inf, False
         return begins
 
     def _begin_burst(self, report: LogReport, time: float) -> None:

@@ -29,7 +29,7 @@ def to_int(digits: str) -> int:
 _MAX_COUNTS_TRIED = 8  # bounds the work on a line that is full of numbers
 _MAX_TERSE_LENGTH = 192  # a logger's prefix, and the first few fields
 
-_INDEX = r"(?:_?(?:idx|id|index|num|number|count|cnt|no)|\ (?:idx|index|number|no\.?))?"  # as in `step_idx`
+_INDEX = r"(?:_?(?:idx?|index|num(?:ber)?|count|cnt|no)|)"  # as in `step_idx`
 
 # In order of preference, for a line that has several: `epoch 2 | iter 80 step 20`.
 _COUNT_NAMES = {
@@ -58,8 +58,8 @@ _EPOCH_AND_BATCH = re.compile(rf"\[(?P<epoch>[0-9]{{1,9}}), {{1,12}}(?P<count>{I
 _EPOCH_AND_BATCHES = re.compile(rf"\b(?P<epoch>[0-9]{{1,9}})epoch:train:[0-9]{{1,18}}-(?P<count>{INTEGER})batch")
 # So short a name may mean seconds, a size or a seed. It counts steps only as a field of its own, with a loss to follow.
 _TERSE_COUNT = re.compile(
-    rf"""(?<![^ |\[,]) (?:s|st|stp|gs|i|it) [:=]\ {{0,8}} (?P<count>{INTEGER}) (?:/(?P<total>{INTEGER}))? (?=[ |\],])
-    (?=.{{0,64}}? (?<![\w/]) (?:trl|tl|l|ls|(?:tr|trn|train)_?(?:l|loss)|loss) [:=\ ]\ {{0,4}}
+    rf"""(?=[sgi]) (?<![^ |\[,]) (?:s|st|stp|gs|i|it) [:=]\ {{0,8}} (?P<count>{INTEGER}) (?:/(?P<total>{INTEGER}))? (?=[ |\],])
+    (?=.{{0,64}}? (?<![\w/]) (?:t?l|loss|trl|(?:tr|trn|train)_?loss|train_l) [:=\ ]\ {{0,4}}
        (?:-?[0-9]{{1,9}}\.[0-9]|nan))""",
     re.VERBOSE | re.ASCII,
 )

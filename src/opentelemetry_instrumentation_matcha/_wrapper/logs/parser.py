@@ -182,22 +182,23 @@ class LogStream:
 
 # Finding candidates, with no Python call for each line
 
-# A block's shape matches it byte for byte: lower case, every digit 0, and every line ending in a line feed.
-_SHAPE = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ123456789\r\t", b"abcdefghijklmnopqrstuvwxyz000000000\n ")
-_THEN_AN_INDEX = rb"""(?:s|[_ ]?(?:i(?:dx?|ndex)|n(?:um(?:ber)?|o\.?)|c(?:ou)?nt)|)[ :=#"'\[(]*[0\x1b]"""
-_REST_OF_LOSS = rb"""oss(?:[^ a-z:=\n][^ :=\n]{0,24}|es| train| value|)[ :="'\[]+(?:[-.0\x1b]|nan|inf|tensor|array)"""
-_REST_OF_TERSE_LOSS = rb"[:=](?:(?<=trl.)|(?<=[ |,_t]l.)) *[-0n]|s[:=](?<=[ |,]ls.)"  # `trl:`, `tl:`, `l:` or `ls:`
+# A block's shape matches it byte for byte: lower case, every digit 0, `:` for `=`, and a line feed ending every line.
+_SHAPE = bytes.maketrans(b"ABCDEFGHIJKLMNOPQRSTUVWXYZ123456789=\r\t", b"abcdefghijklmnopqrstuvwxyz000000000:\n ")
+# As after `step`, or after `steps`, `step_idx`, `step_num` and `step_count`.
+_THEN_A_NUMBER = rb"""(?:s|[_inc][a-z]{1,6}|)[ :#"'\[(]*[0\x1b]"""
+_A_SCORE = rb"[ _/](?:acc|ppl|perplexity|bpb)"
 # Each starts with a literal, which `re` finds ten times as fast as it finds one of several.
 _KEYWORDS = [
     re.compile(keyword + rb"[^\n]*")
     for keyword in (
-        rb"step" + _THEN_AN_INDEX,
-        rb"it(?:(?:er(?:ation|\(train\)|)|r)" + _THEN_AN_INDEX + rb"|/s| \[0)",
-        rb"l(?:" + _REST_OF_LOSS + rb"|r[ :=]+[0\x1b]|" + _REST_OF_TERSE_LOSS + rb")",
+        rb"st(?:ep" + _THEN_A_NUMBER + rb"|(?<=test)" + _A_SCORE + rb")",
+        rb"it(?:(?:er(?:ation|\(train\)|)|r)" + _THEN_A_NUMBER + rb"|/s| \[0)",
+        rb"""loss(?:[^ a-z:\n][^ :\n]{0,24}|es| train| value|)[ :"'\[]+(?:[-.0\x1b]|nan|inf|tensor|array)""",
         rb"/(?:it\b|\x1b|[ 0][ 0,]{0,32}[\[\](\x1b])",
-        rb"ch(?:eckpoint(?![^ :\n])|(?<=epoch|batch)" + _THEN_AN_INDEX + rb")",
-        rb"v(?:al[a-z]{0,7}[ _/](?:acc|ppl|perplexity|bpb)|ed(?<=saved))",
-        rb"test[ _/](?:acc|ppl|perplexity|bpb)",
+        rb"ch(?:eckpoint(?![^ :\n])|(?<=epoch|batch)" + _THEN_A_NUMBER + rb")",
+        rb"lr[ :]+[0\x1b]",
+        rb"l:(?:(?<=trl:)|(?<=[ |,_t]l:)) *(?:-?0+\.0|nan)",
+        rb"v(?:al[a-z]{0,7}" + _A_SCORE + rb"|ed(?<=saved))",
     )
 ]
 
