@@ -11,7 +11,7 @@ from opentelemetry_instrumentation_matcha._wrapper.logs.parser import LogParser,
 LABELLED = Path(__file__).parents[3] / "shared" / "data" / "loglines.json"
 TIMES = "[00:12<00:38,  7.85it/s"
 NAMES_OF_COUNTS = [
-    *("step_idx", "stepIdx", "step_id", "step_count", "step_no", "n_step", "update_step", "global_step_idx", "gstep"),
+    *("step_idx", "step idx", "step_id", "step_count", "step_no", "n_step", "update_step", "global_step_idx", "gstep"),
     *("iter_idx", "n_iter", "iteration_index", "batch_id", "total step", "total_steps", "Total Iter", "tot_it"),
 ]
 
@@ -99,6 +99,7 @@ LABELS_OF_DATA = [
     *("part-train.csv", "train-00000-of-00002", "train_v2.tar.gz", "data/train", "train/cats", "Train set"),
     *("Running tokenizer on train dataset", "Map (train)", "Filter train", "Tokenise train", "Extract train"),
     *("Load epoch 1", "Loading weights", "Generating train split", "Training tokenizer", "train images"),
+    *("steps.parquet", "Tokenization (train)"),
 ]
 NOT_STEPS = [
     "Step 3/7 : RUN pip install torch==2.1",

@@ -29,7 +29,7 @@ def to_int(digits: str) -> int:
 _MAX_COUNTS_TRIED = 8  # bounds the work on a line that is full of numbers
 _MAX_TERSE_LENGTH = 192  # a logger's prefix, and the first few fields
 
-_INDEX = r"(?:_?(?:idx?|index|num(?:ber)?|count|cnt|no)|)"  # as in `step_idx`
+_INDEX = r"(?:[_ ]?(?:idx?|index)|_?(?:num(?:ber)?|count|cnt|no)|)"  # as in `step_idx`
 
 # In order of preference, for a line that has several: `epoch 2 | iter 80 step 20`.
 _COUNT_NAMES = {
