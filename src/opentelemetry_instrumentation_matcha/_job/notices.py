@@ -45,12 +45,6 @@ class Notices:
                 listener.bind(self._address)
                 self._socket = listener
 
-    def has_one(self) -> bool:
-        """Whether a notice without text is waiting. It stays in the queue."""
-        with contextlib.suppress(OSError):
-            return self._socket is not None and self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT) == b""
-        return False
-
     def wait(self) -> bool:
         """Block until a notice is waiting. Return False at once if none can ever come."""
         if not (listener := self._own_socket()):
