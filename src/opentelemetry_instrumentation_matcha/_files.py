@@ -20,7 +20,7 @@ MAX_LINE_LENGTH = 8_000_000  # bounds the memory that a file without line breaks
 _MOST_EXPANSION, _ANY_EXPANSION_BYTES = 250, 16 * 10**6
 _MOST_EMPTY_GZIP_BYTES = 10**6  # of padding and of members that hold nothing, which are slow to pass over
 # Blank and repeated lines are filler. Each counts for at least a share of the characters, as it takes time to read.
-_MOST_FILLER, _MOST_BLANK_LINES, _MOST_REPEATED_LINES = 20_000_000, 1_000_000, 50_000
+_MOST_FILLER, _MOST_BLANK_LINES, _MOST_REPEATED_LINES = 20_000_000, 500_000, 50_000
 _FILLER_PER_LINE = 4000  # characters that each other line makes up for, so that a long file may have filler throughout
 _REMEMBERED_LINES = 8192  # gzip looks back 32 KB, so lines that repeat further apart do not make a file small
 PADDING = " \t\n\ufeff\0"  # a crash can leave zeros where the file system had not yet written

@@ -117,7 +117,13 @@ def test_a_rank_s_file_under_a_launcher(tmp_path, file, capsys):
     assert main(["diff", "--fail-above", "5", str(file), str(file)]) == 0
 
 
-def test_the_last_rank_s_file_under_a_launcher(file):
+def test_the_last_host_s_file(file):
+    (run,) = runs_in(write(file, *(Recording(gpus=(i,), rank=i, world_size=4).steps(5, 500).end() for i in (0, 1))))
+    assert "ranks 2 to 3" in run["missing_records"][0]["text"]
+    assert run["total_is_lower_bound"]
+
+
+def test_the_last_rank_s_file_where_the_job_s_size_is_not_recorded(file):
     assert "their records are missing" in " ".join(matcha("report", write(file, *torchrun()[:-1])).split())
 
 

@@ -34,7 +34,7 @@ def _low_limits(monkeypatch):
 def test_a_billion_newlines(file, capsys):
     file.write_bytes(gigabyte_of("\n", head=""))
     assert main(["report", str(file)]) == 1
-    assert "line 1000001: too many blank lines; the limit is 1,000,000 lines" in capsys.readouterr().err
+    assert "line 500001: too many blank lines; the limit is 500,000 lines" in capsys.readouterr().err
 
 
 @pytest.mark.usefixtures("_low_limits")
@@ -52,7 +52,9 @@ class TestRefused:
             ('{"type":"x"}\n{"type":"y"}\n\n', "utf-8", "too many (blank|repeated) lines"),
             ('{"type":"metric"}\n', "utf-8", "too many repeated lines"),
             (STEP, "utf-8", "too many repeated lines"),
-            ('{"type":"x","ts":1}' * 52_000 + "\n", "utf-8", "over 50,000 records in one line"),
+            (START, "utf-8", "over 1,000 processes begin again"),
+            ('{"type":"session_start","start_ns":1}\n', "utf-8", "over 1,000 processes begin again"),
+            ('{"type":"x","ts":1}' * 52_000 + "\n", "utf-8", "over 50,000 records lack a line of their own"),
         ],
         ids=lambda value: ascii(value[:20]),
     )

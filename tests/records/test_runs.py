@@ -44,6 +44,13 @@ class TestBothFormats:
         assert (run.steps.total_steps, len(run.gpu_names), run.peak_power_w) == (100, counted, 700 * counted)
         assert (run.total_energy_j, run.energy_per_step_j) == pytest.approx((1000 * counted, 10 * counted))
 
+    def test_an_id_that_cards_on_several_hosts_have(self, runs_of, usematcha):
+        hosts = [Recording(host=host, usematcha=usematcha).steps(4, 600).end() for host in "abcd"]
+        for host in hosts:
+            host.records[0]["gpus"][0]["uuid"] = "00ff74b5-0000-1000-8000-000000000000"
+        (run,) = runs_of(*hosts)
+        assert (len(run.gpu_names), run.avg_power_w) == (4, 2400)
+
     def test_hosts_given_one_by_one_are_one_run_and_a_copy_is_another(self, tmp_path, usematcha):
         hosts = [Recording(host=host, usematcha=usematcha).steps(4, 10).end() for host in "ab"]
         files = [write(tmp_path / folder / f"{i}.jsonl", host) for folder in "xy" for i, host in enumerate(hosts)]

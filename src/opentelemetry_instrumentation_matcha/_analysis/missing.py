@@ -10,6 +10,7 @@ from .launches import Attempt, Launch
 from .process import Process
 
 _LATEST_FIRST_TOTAL_S = 10.0  # running totals begin within 4 s of a process's start
+_RANK_SPREAD_S = 6.0  # between the last steps that the ranks of a killed job have written
 _OVERLAPPING_STEPS = 100  # threads can end their step spans out of order
 
 
@@ -28,8 +29,9 @@ def missing_from(attempts: Sequence[Attempt]) -> list[Missing]:
     found = list(_attempts(launches))
     for launch in launches:
         owners = {process.owner_span_id: process for process in launch.processes if process.is_owner}
+        furthest = {one.attempt: one for one in sorted(launch.processes, key=lambda one: one.steps.end)}
         for process in launch.processes:
-            found += _of_process(process, owners.get(process.owner_span_id), launch)
+            found += _of_process(process, owners.get(process.owner_span_id), furthest[process.attempt])
         orphans = {process.hostname: process for process in launch.reporters if not process.is_owner}
         found += (Missing("owner", (), process, lowers_total=True) for process in orphans.values())
     return [*found, *_ranks(attempts)]
@@ -42,7 +44,8 @@ def _attempts(launches: Sequence[Launch]) -> Iterator[Missing]:
         yield Missing("attempts", gaps, lowers_total=True)
 
 
-def _of_process(process: Process, owner: Process | None, launch: Launch) -> Iterator[Missing]:
+def _of_process(process: Process, owner: Process | None, furthest: Process) -> Iterator[Missing]:
+    """`furthest` is the process of its attempt whose steps end last."""
     first, *later = _gaps(process.parts, first=1)
     later = list(filter(None, later))
     lacks_start = first or _begins_late(process, owner)
@@ -52,8 +55,7 @@ def _of_process(process: Process, owner: Process | None, launch: Launch) -> Iter
         yield Missing("middle", later, process)
     # A part is gzipped only when it is full or its process exits. A descendant's last record does not say which.
     if process.last_part_is_closed and not process.finished:
-        peers = (one for one in launch.processes if one.attempt == process.attempt and one.steps.total)
-        is_behind = any(one.parts[-1] > process.parts[-1] and one.steps.end > process.steps.end + 1 for one in peers)
+        is_behind = furthest.parts[-1] > process.parts[-1] and furthest.steps.end > process.steps.end + _RANK_SPREAD_S
         if process.is_owner or process.last_part_is_full or is_behind:
             yield Missing("end", (), process, lowers_total=process.is_owner)
 
@@ -83,7 +85,8 @@ def _ranks(attempts: Sequence[Attempt]) -> Iterator[Missing]:
     """A rank that is no owner writes nothing until it has steps, so only attempts that got that far are judged."""
     for attempt in attempts:
         ranked = {process: process.rank for process in attempt.processes if process.rank is not None}
-        gaps = list(filter(None, _gaps(sorted(set(ranked.values())), first=0)))
+        size = min((process.world_size or 0 for process in ranked), default=0)
+        gaps = list(filter(None, _gaps(sorted({*ranked.values(), size}), first=0)))
         if gaps and any(process.is_owner or process.steps.total > 1 for process in ranked):
             yield Missing("ranks", gaps, lowers_total=not _is_measured_anyway(attempt.launch, ranked))
 

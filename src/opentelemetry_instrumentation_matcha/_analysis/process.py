@@ -17,7 +17,6 @@ from .._energy.tariff import Tariff
 from .._records.destination import file_safe
 from .._records.model import (
     MAX_AMOUNT,
-    SHORTEST_UUID,
     EnergyRecord,
     GpuEnergy,
     GpuInfo,
@@ -35,6 +34,7 @@ from .._records.model import (
     StepRecord,
     wrong_value,
 )
+from .._records.reader import is_unique_across_hosts
 from .._semconv import StepSource
 
 _WIDEST_INTERPOLATION_S = 5.0  # running totals come about a second apart, so a wider gap means that some are missing
@@ -98,7 +98,7 @@ class Process:
         self.is_owner = isinstance(start, SessionStartRecord)
         self.owner_span_id = start.span_id
         self.hostname = start.hostname or ""
-        self.rank = start.rank
+        self.rank, self.world_size = start.rank, start.world_size
         self.attempt = start.attempt or 0
         self.parts = [start.part or 1]  # those that have been read
         self.last_part_is_closed = self.last_part_is_full = False
@@ -243,7 +243,7 @@ class Process:
         self.gpus = {}
         for gpu in gpus:
             uuid = gpu.uuid or ""
-            is_unique = len(uuid) >= SHORTEST_UUID and self.energy_source != "simulated"
+            is_unique = is_unique_across_hosts(uuid) and self.energy_source != "simulated"
             self.gpus[gpu.idx] = Gpu(uuid if is_unique else f"{self.hostname}/{uuid or gpu.idx}", gpu.name or "unknown")
         self.ever_listed |= self.gpus
 

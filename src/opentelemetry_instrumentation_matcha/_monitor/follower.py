@@ -19,7 +19,6 @@ from typing import BinaryIO, NamedTuple
 from .._files import GZIP_MAGIC, CutOffError, FileError, numbered_lines, open_text
 from .._meter.clock import Clock
 from .._records.model import (
-    SHORTEST_UUID,
     EnergyRecord,
     GpusRecord,
     OtherRecord,
@@ -30,7 +29,7 @@ from .._records.model import (
     StartRecord,
     StepRecord,
 )
-from .._records.reader import RunFileError, find_files, find_record
+from .._records.reader import RunFileError, find_files, find_record, is_unique_across_hosts
 from .._records.usematcha import Sessions
 from .snapshot import Run
 
@@ -234,7 +233,7 @@ class _Process:
         if isinstance(record, StartRecord | GpusRecord):
             self.gpu_keys = {gpu.idx: index_key(self.hostname, gpu.idx) for gpu in record.gpus}
             if record.backend != "simulated":  # whose UUIDs are the same on every host
-                self.gpu_keys |= {g.idx: g.uuid for g in record.gpus if g.uuid and len(g.uuid) >= SHORTEST_UUID}
+                self.gpu_keys |= {g.idx: g.uuid for g in record.gpus if g.uuid and is_unique_across_hosts(g.uuid)}
         self.has_totals |= isinstance(record, SessionStartRecord | EnergyRecord | SessionEndRecord)
         self.finished |= isinstance(record, SessionEndRecord)
 

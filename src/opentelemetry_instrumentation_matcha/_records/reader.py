@@ -22,11 +22,13 @@ from typing import Any
 
 import msgspec
 
+from .._devices.ids import repeats_across_hosts
 from .._files import PADDING, CutOffError, FileError, LineError, numbered_lines, open_text
-from .model import RECORD_TYPES, OtherRecord, Record, RecordError, StartRecord, wrong_value
+from .model import RECORD_TYPES, SHORTEST_UUID, OtherRecord, Record, RecordError, StartRecord, wrong_value
 from .usematcha import Sessions
 
-_MOST_IN_A_LINE = 50_000  # records; no more real ones fit in the longest line
+_MOST_JOINED = 50_000  # records that follow another in its line, which are slow to read; the longest line holds fewer
+_MOST_REPEATED_STARTS = 1000  # fewer than of other lines, since each makes its reader set up a process
 _MOST_HELD_BACK = 10_000  # records: two steps of thousands of ranks, and a bound if a job never steps again
 
 Warn = Callable[[str], None]
@@ -64,9 +66,16 @@ def read_run_file(file: Path, warn: Warn) -> Iterator[Entry]:
     """
     sessions = Sessions()
     held_back: list[Entry] = []  # while a record among them may still be corrected
+    starts, distinct_starts = 0, set()
     try:
         for entry in _decode_file(file, warn):
-            line, record, _ = entry
+            line, record, text = entry
+            if isinstance(record, StartRecord):
+                distinct_starts.add(hash(text))
+                if (starts := starts + 1) - len(distinct_starts) > _MOST_REPEATED_STARTS:
+                    raise error_at(
+                        file, line, f"over {_MOST_REPEATED_STARTS:,} processes begin again with the same line"
+                    )
             if record.process is None:
                 try:
                     sessions.complete(record)
@@ -98,6 +107,11 @@ def find_record(line: str) -> Record | None:
         if isinstance(fields, dict) and isinstance(fields.get("type"), str):
             return _typed(fields)
     return None
+
+
+def is_unique_across_hosts(uuid: str) -> bool:
+    """Say whether a GPU's id in a record can be trusted to name one device, whichever host wrote it."""
+    return len(uuid) >= SHORTEST_UUID and not repeats_across_hosts(uuid)
 
 
 def error_at(file: Path, line: int, problem: object) -> RunFileError:
@@ -169,13 +183,15 @@ def natural_order(file: Path) -> tuple[str, Path]:
 
 def _decode_file(file: Path, warn: Warn) -> Iterator[Entry]:
     cut_off: list[int] = []  # the lines whose records are cut off, since the last whole record
-    is_empty = True
+    is_empty, joined = True, 0
     try:
         for number, line in _numbered_lines(file):
             if not cut_off and (record := _decode_ordinary(line)):
                 is_empty = False
                 yield number, record, line
                 continue
+            if (joined := joined + max(0, line.count('{"type"') - 1)) > _MOST_JOINED:
+                raise error_at(file, number, f"over {_MOST_JOINED:,} records lack a line of their own")
             for entry in _irregular_line(file, number, line, cut_off, warn):
                 is_empty = False
                 yield entry
@@ -249,10 +265,7 @@ def _split(line: str) -> list[tuple[str, dict[str, Any] | None]]:
         if fields := _parse(text := line.strip(PADDING)):
             return [(text, fields)]
     # usematcha and `cat` carry on where the file ends, even in the middle of a line.
-    pieces = _RECORD_OPENING.split(line, _MOST_IN_A_LINE + 1)
-    if len(pieces) > _MOST_IN_A_LINE + 1:
-        raise _NotARecordError(f"over {_MOST_IN_A_LINE:,} records in one line")
-    return [(text, _parse(text)) for piece in pieces if (text := piece.strip(PADDING))]
+    return [(text, _parse(text)) for piece in _RECORD_OPENING.split(line) if (text := piece.strip(PADDING))]
 
 
 def _parse(text: str) -> dict[str, Any] | None:

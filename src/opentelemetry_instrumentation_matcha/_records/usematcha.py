@@ -12,6 +12,7 @@ from .model import LAUNCH_SPREAD_S, Record, SessionEndRecord, StartRecord, StepR
 
 _STAMP_ERROR_S = 0.002  # `ts` is in whole milliseconds, and two of them are compared
 _LAG_STEPS = 8  # how far one rank's log lines may trail another's
+_MOST_RUNNING = 1024  # in one file; earlier ones were killed, and to search them all would take ever longer
 _INSTANT = 0.1  # of a step: a line that follows this soon closed no step
 
 
@@ -47,7 +48,7 @@ class Sessions:
         self._opened += 1
         # A process that has its run id to itself needs no id of its own.
         start.process = f"{start.hostname} {start.time_s} {self._opened}" if running else None
-        self._latest_first[start.run_id] = [_Session(start), *running]
+        self._latest_first[start.run_id] = [_Session(start), *running[:_MOST_RUNNING]]
 
 
 class _Session:
