@@ -27,6 +27,7 @@ benchmark: $(READY) .venv-peers/.ready
 	$(BIN)/python benchmarks/accuracy.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/overhead.py --peers .venv-peers/bin/python
 	$(BIN)/python benchmarks/exit.py
+	$(BIN)/python benchmarks/preemption.py
 	$(BIN)/python benchmarks/queued.py
 	$(BIN)/python benchmarks/sensors.py
 	$(BIN)/python benchmarks/error_weights.py

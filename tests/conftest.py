@@ -22,9 +22,12 @@ os.environ.update(KERAS_BACKEND="torch", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELE
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each job would compile the package again
 gc.set_threshold(50_000)  # at the usual 700, full collections keep walking through all of PyTorch
 
-_JOB_PREFIXES = ("OTEL_", "MATCHA_", "_MATCHA_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_", "TRACEPARENT")
+_JOB_PREFIXES = (
+    *("OTEL_", "MATCHA_", "_MATCHA_", "PYTHON_MATCHA_", "TRACEPARENT"),
+    *("SLURM_", "OMPI_", "PMI", "PALS_", "TORCHELASTIC_"),
+)
 # Groups and folders of real jobs start first, so that no worker is left to finish a long one alone.
-_FIRST = ("torch-jobs", "runtime/", "project/", "frameworks", "kernels/", "wrapper/", "upload/", "monitor/")
+_FIRST = ("torch-jobs", "job/", "runtime/", "project/", "frameworks", "kernels/", "wrapper/", "upload/", "monitor/")
 
 
 def _group_of(item):

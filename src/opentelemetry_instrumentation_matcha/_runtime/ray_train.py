@@ -17,7 +17,6 @@ from .._job import ray_train
 from .._job.process import Role
 from .._log import Contained
 from .._patches import Patches
-from .exit import last_exports
 from .run import Run
 
 
@@ -110,6 +109,4 @@ class RayTrainHooks:
         with self._saving, Contained("saving a Ray worker's run"):
             if not self._is_saved:
                 self._is_saved = True
-                last_exports.begin()
-                self._run().finish()
-                last_exports.send("force_flush")  # the providers are the job's, which may go on using them
+                self._run().save_before_death()

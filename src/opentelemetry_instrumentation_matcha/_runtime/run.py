@@ -97,7 +97,7 @@ class Run:
         if settings.summary:
             self.pipeline.outputs.append(SummaryOutput(process, command, clock, settings.tariff))
         if settings.flush_on_sigterm and isinstance(clock, SystemClock) and not process.is_wrapper:
-            meter.on_start.append(lambda: providers.watch_sigterm(clock, self._save_before_death))
+            meter.on_start.append(lambda: providers.watch_sigterm(clock, self.save_before_death))
 
     def once_identified(self, connect: Callable[[], object]) -> None:
         """Connect something that shows the run's id: now, or when a launcher has the id that it awaits."""
@@ -152,6 +152,13 @@ class Run:
             finally:
                 self._finished.set()
 
+    def save_before_death(self, is_time_up: Callable[[], bool] = bool) -> None:
+        """End the run and export it, in a process that is about to be killed without an exit."""
+        last_exports.begin()
+        self.finish()
+        self._finished.wait()  # the job may have been ending the run itself
+        last_exports.send("force_flush", is_time_up)
+
     def abandon(self) -> None:
         """Stop in a forked child, and leave all that was under way to the parent."""
         self.meter.abandon()
@@ -174,12 +181,6 @@ class Run:
         if self.file:
             last_exports.run_file = self.file.saved_to
         return totals
-
-    def _save_before_death(self, is_time_up: Callable[[], bool]) -> None:
-        last_exports.begin()
-        self.finish()
-        self._finished.wait()  # the job may have been ending the run itself
-        last_exports.send("force_flush", is_time_up)
 
     def _open_file(self, output: str | Destination) -> None:
         is_descendant, meter = self.process.role is Role.DESCENDANT, self.meter
