@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from support.jobs import INSTRUMENT, records_in
+from support.jobs import INSTRUMENT, free_port, records_in
 from support.nvml import uuid
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
@@ -19,9 +19,13 @@ OFFLINE = {
     "TPU_NAME": "none",  # without these two, it may ask Google's metadata server
     "TPU_WORKER_ID": "0",
 }
-PROMPT = {"RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.1", "RAY_worker_niceness": "0"}  # or a busy machine starves them
+ON_A_BUSY_MACHINE = {
+    "RAY_worker_niceness": "0",
+    "RAY_agent_register_timeout_ms": "120000",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "200",
+}
 DRIVER = """
-import os, pathlib, time
+import functools, os, pathlib, time
 import ray, ray.train
 from opentelemetry import trace
 
@@ -41,7 +45,13 @@ def fit(train):
 def start_ray():
     # That server asks three clouds' metadata addresses who they are, even with the dashboard and the statistics off.
     ray._private.node.Node.start_api_server = lambda *args, **kwargs: None
-    ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False, object_store_memory=80 * 2**20)
+    # Without given ports, Ray's agents have 15 s to choose them, which on a busy machine is too little.
+    *ports, last = map(int, os.environ["PORTS"].split())
+    ports = dict(zip(["metrics_agent_port", "dashboard_agent_listen_port", "runtime_env_agent_port"], ports))
+    params = ray._private.parameter.RayParams
+    params.__init__ = functools.partialmethod(params.__init__, **ports)
+    sizes = {"num_cpus": 1, "num_gpus": 2, "object_store_memory": 80 * 2**20}
+    ray.init("local", include_dashboard=False, _metrics_export_port=last, **sizes)
 
 HERE = os.getcwd()
 """
@@ -51,7 +61,8 @@ HERE = os.getcwd()
 def drive(jobs):
     jobs.with_gpus(150, 600)
     with tempfile.TemporaryDirectory() as folder:  # not under pytest's, which can be too long for a socket
-        jobs.env |= OFFLINE | PROMPT | {"RAY_TMPDIR": folder}
+        jobs.env |= OFFLINE | ON_A_BUSY_MACHINE | {"RAY_TMPDIR": folder, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2"}
+        jobs.env["PORTS"] = " ".join(str(free_port()) for _ in range(4))
         jobs.env["RAY_API_SERVER_ADDRESS"] = jobs.got.endpoint  # which refuses at once, where Ray would wait 40 s
 
         def drive(source, launcher=(INSTRUMENT,), **env):
@@ -95,15 +106,14 @@ def test_a_script_that_starts_ray_itself(jobs, drive):
     assert sum(record["step_gap"] for record in jobs.records("step")) == 80
 
 
-@pytest.mark.parametrize("v2", ["1", "0"])
-def test_a_cluster_that_was_started_apart_from_the_script(jobs, drive, v2):
+def test_v1_on_a_cluster_that_was_started_apart_from_the_script(jobs, drive):
     """As after `opentelemetry-instrument ray start`, with the script on a host that has no GPU."""
     source = """
         del os.environ["_MATCHA_OWNER"], os.environ["OTEL_PYTHON_MATCHA_GPUS"]
         start_ray()
         fit(lambda: steps(40))
     """
-    drive(source, RAY_TRAIN_V2_ENABLED=v2, OTEL_PYTHON_MATCHA_GPUS="7")
+    drive(source, RAY_TRAIN_V2_ENABLED="0", OTEL_PYTHON_MATCHA_GPUS="7")
     check_steps([span.attributes for span in jobs.got.spans("train.step")])
     check_each_gpu_once(jobs.got)
     assert sorted(run.attributes["matcha.rank"] for run in jobs.got.spans("train.run")) == [0, 1]

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import itertools
 import json
 import math
 import os
@@ -25,6 +26,7 @@ _SERVERS = re.compile(
     r"|matcha|opentelemetry_instrumentation_matcha"  # which begins its command's run by itself
 )
 _NOT_SERVERS = frozenset({"jupyter-nbconvert", "jupyter-execute"})
+_REMOTE_LAUNCHERS = frozenset({"deepspeed", "deepspeed.launcher.runner", "mpirun", "mpiexec", "srun"})
 
 _Ranks = Sequence[int | None]  # the rank and their number, in the job and then on this host
 
@@ -187,7 +189,6 @@ _TORCHRUN = _Torchrun(
     ranks=("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     restarts=["TORCHELASTIC_RESTART_COUNT"],
 )
-_DEEPSPEED_RUNNERS = ("deepspeed", "deepspeed.launcher.runner")
 _OPEN_MPI = _Launcher(
     ranks=("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     # The first is a random key of version 4's, whose job ids have only 16 bits.
@@ -199,7 +200,7 @@ _LAUNCHERS: tuple[_Launcher, ...] = (
     _RayTrain(),
     _TORCHRUN,
     _Accelerate(programs=["accelerate", "accelerate-launch", "accelerate.commands.launch"]),
-    _DeepSpeed(programs=[*_DEEPSPEED_RUNNERS, "deepspeed.launcher.launch"]),
+    _DeepSpeed(programs=["deepspeed", "deepspeed.launcher.runner", "deepspeed.launcher.launch"]),
     _OPEN_MPI,
     _HYDRA,
     _Slurm(restarts=["SLURM_RESTART_COUNT"]),
@@ -276,9 +277,10 @@ def is_launcher(argv: Sequence[str]) -> bool:
     return _launcher_of(Program.of(argv)) is not None
 
 
-def is_deepspeed_runner(argv: Sequence[str]) -> bool:
-    """Whether it runs the `deepspeed` command, which may start processes on other hosts."""
-    return Program.of(argv).name in _DEEPSPEED_RUNNERS
+def reaches_other_hosts(command: Sequence[str]) -> bool:
+    """Whether a command runs a launcher that starts the job's processes on other hosts too."""
+    words = itertools.takewhile(lambda word: not word.endswith(".py"), command)
+    return any(PurePath(word).name in _REMOTE_LAUNCHERS for word in words)
 
 
 def launcher_within(command: Sequence[str]) -> list[str]:

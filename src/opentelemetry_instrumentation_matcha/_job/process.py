@@ -14,8 +14,9 @@ import socket
 from collections.abc import Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 
+from .._log import warn_once
 from . import launchers, proc, ray_train, run_ids
-from .commands import script_within
+from .commands import Program, script_within
 
 OWNER_VARIABLE = "_MATCHA_OWNER"
 """Describes the run and its owner to the owner's descendants, as JSON."""
@@ -46,7 +47,7 @@ class JobProcess:
     root_pid: int  # the job's processes on this host descend from it
     is_launcher: bool = False  # of ranks, so it has no rank itself
     is_wrapper: bool = False  # `matcha run` or `wrap`
-    is_deepspeed_runner: bool = False  # which starts processes on other hosts
+    reaches_other_hosts: bool = False  # it starts processes there, which need to be told the run's id
     awaits_id: bool = False  # `run_id` is provisional, until the launchers of all nodes have agreed on one
     owner_pid: int = field(default_factory=os.getpid)
     # What descendants inherit:
@@ -58,26 +59,32 @@ class JobProcess:
     @classmethod
     def find(cls, run_id: str | None, environ: Mapping[str, str], argv: Sequence[str]) -> JobProcess:
         """Describe the calling process. `run_id` is the configured one, if any."""
-        descendant = cls._under_owner(environ)
-        if descendant and run_id in (None, descendant.run_id):
-            return dataclasses.replace(descendant, is_deepspeed_runner=launchers.is_deepspeed_runner(argv))
-        if launchers.is_server(argv) and not ray_train.current_worker():
-            return cls(run_id or random_id(), Role.SERVER, os.getpid())
-        return cls._first_on_host(run_id or run_ids.derive_run_id(environ, argv), environ, argv)
+        process = cls._under_owner(environ)
+        if not process or run_id not in (None, process.run_id):
+            if launchers.is_server(argv) and not ray_train.current_worker():
+                return cls(run_id or random_id(), Role.SERVER, os.getpid())
+            process = cls._first_on_host(run_id or run_ids.derive_run_id(environ, argv), environ, argv)
+            process = dataclasses.replace(process, awaits_id=run_ids.is_provisional(process.run_id, environ, argv))
+        return dataclasses.replace(process, reaches_other_hosts=launchers.reaches_other_hosts([Program.of(argv).name]))
 
     @classmethod
     def for_wrapper(cls, run_id: str | None, environ: Mapping[str, str], command: Sequence[str]) -> JobProcess:
         """Describe a wrapper, which stands in for its command. Inside another run, it begins one of its own."""
         argv = launchers.launcher_within(command) or script_within(command)
         run_id = run_id or (random_id() if cls._under_owner(environ) else run_ids.derive_run_id(environ, argv))
-        return dataclasses.replace(cls._first_on_host(run_id, environ, argv), is_wrapper=True)
+        process = cls._first_on_host(run_id, environ, argv)
+        return dataclasses.replace(process, is_wrapper=True, reaches_other_hosts=launchers.reaches_other_hosts(command))
 
     @classmethod
     def _first_on_host(cls, run_id: str | None, environ: Mapping[str, str], argv: Sequence[str]) -> JobProcess:
         is_launcher = launchers.is_launcher(argv)
-        if is_launcher or not launchers.placement(environ):
-            is_runner = launchers.is_deepspeed_runner(argv)
-            return cls(run_id or random_id(), Role.OWNER, os.getpid(), is_launcher, is_deepspeed_runner=is_runner)
+        if is_launcher or not (place := launchers.placement(environ)):
+            return cls(run_id or random_id(), Role.OWNER, os.getpid(), is_launcher)
+        if not run_id and place.rank == 0 and launchers.spans_hosts(environ, argv):
+            warn_once(
+                "no job id",
+                "the launcher gives this job no id, so each host is a run of its own; set OTEL_PYTHON_MATCHA_RUN_ID",
+            )
         return cls(run_id or run_ids.id_of_parent(), Role.SIBLING, os.getppid())
 
     @classmethod
@@ -132,7 +139,7 @@ class JobProcess:
 
     def add_to_environment(self, environ: MutableMapping[str, str], traceparent: str | None) -> None:
         """Let the processes that this one starts join its run."""
-        run_ids.pass_to_other_hosts(self.run_id if self.is_deepspeed_runner else None, environ)
+        run_ids.pass_to_other_hosts(self.run_id if self.reaches_other_hosts else None, environ)
         if self.starts_at_once:
             run = {
                 "owner": _fingerprint(os.getpid(), environ),

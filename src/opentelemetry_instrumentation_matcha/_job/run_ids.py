@@ -13,8 +13,8 @@ from pathlib import PurePath
 from . import launchers, proc, ray_train
 from .commands import read_text
 
-# DeepSpeed passes few variables on to other hosts, but among them are all that start with PYTHON.
-_FROM_DEEPSPEED = "PYTHON_MATCHA_RUN"
+# Of the few variables that they pass on to other hosts, DeepSpeed's start with PYTHON and Open MPI's with OMPI_.
+_PASSED_ON = ("PYTHON_MATCHA_RUN", "OMPI_MATCHA_RUN")
 # What may differ between the nodes of one job: options that place a node, and the time at which it was started.
 _NODE_OPTION = re.compile(
     r"-*([\w.]*\.)?((node|machine|local|global|group|master|dist)[-_]?)?(rank|node|host|hostname|addr|ip|url)([-_]id)?"
@@ -26,8 +26,9 @@ def derive_run_id(environ: Mapping[str, str], argv: Sequence[str]) -> str | None
     """Return an id that every process of a job arrives at on its own, or None if nothing ties them together."""
     if worker := ray_train.current_worker():
         return ray_train.driver_run_id() or f"ray-{digest(worker.train_id)}"
-    with contextlib.suppress(KeyError, ValueError):
-        return os.fsdecode(bytes.fromhex(environ[_FROM_DEEPSPEED])) or None
+    for passed in filter(None, map(environ.get, _PASSED_ON)):
+        with contextlib.suppress(ValueError):
+            return os.fsdecode(bytes.fromhex(passed))
     rendezvous = launchers.rendezvous(environ, argv)
     if job := launchers.scheduler_job(environ):
         # The nodes of one torchrun job may each have been started as a step of their own.
@@ -47,11 +48,12 @@ def is_provisional(run_id: str, environ: Mapping[str, str], argv: Sequence[str])
 
 
 def pass_to_other_hosts(run_id: str | None, environ: MutableMapping[str, str]) -> None:
-    """Have the `deepspeed` command give a run id to what it starts. With None, pass such an id no further."""
-    if run_id:
-        environ[_FROM_DEEPSPEED] = os.fsencode(run_id).hex()  # which no shell on the way can misread
-    else:
-        environ.pop(_FROM_DEEPSPEED, None)
+    """Have a launcher give a run id to what it starts. With None, pass such an id no further."""
+    for name in _PASSED_ON:
+        if run_id:
+            environ[name] = os.fsencode(run_id).hex()  # which no shell on the way can misread
+        else:
+            environ.pop(name, None)
 
 
 def launch_id(environ: Mapping[str, str]) -> str:
