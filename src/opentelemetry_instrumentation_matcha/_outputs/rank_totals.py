@@ -81,10 +81,12 @@ def _add(part: Figures, folder: Path, rank: int, expected: int | None, began_s: 
     if expected is None:
         return None
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    replace_file(folder / f"{rank}+{part.ranks}", msgspec.json.encode(part))
+    replace_file(own := folder / f"{rank}+{part.ranks}", msgspec.json.encode(part))
     # The names give the count, so that only the last of thousands reads the files.
     files = [file for file in folder.iterdir() if file.name.partition("+")[2].isdecimal()]
     if sum(int(file.name.partition("+")[2]) for file in files) != expected:
+        return None
+    if {file.lstat().st_uid for file in files} != {own.lstat().st_uid}:  # any user can make a folder in /tmp
         return None
     parts = [msgspec.json.decode(file.read_bytes(), type=Figures) for file in files]
     if any(each.end_s < began_s - LAUNCH_SPREAD_S for each in parts):  # it is left over from a launch that was killed
