@@ -132,6 +132,29 @@ def test_shed_steps_keep_their_tokens_and_leave_out_the_time_between_them(steady
     assert records_in(path, "session_end")[0]["energy_per_step_j"] == pytest.approx(WATTS * 0.002, rel=0.04)
 
 
+def test_a_sessions_steps_share_spans_and_add_up(steady, monkeypatch):
+    bench = steady()
+    flood = Flood(bench, monkeypatch, measuring_s=1e-3)
+    with bench.running(), matcha.session() as running:
+        numbers = iter(range(10, 10_001, 10))
+
+        def step():
+            running.step_end(number := next(numbers))
+            if number < 10_000:
+                running.step_begin()
+                return 0.004
+            return None
+
+        running.step_begin()
+        bench.work(0.004)
+        bench.clock.repeat("job", step)
+        bench.work(4.1)
+    spans = [span.attributes for span in bench.spans("train.step")]
+    assert len(spans) < sum(span["matcha.step_count"] for span in spans) == running.result.total_steps == 1000
+    assert sum(span[ENERGY] for span in spans) == pytest.approx(4 * WATTS, rel=0.06)  # hardly calibrated yet
+    assert max(flood.delays_s) <= 5
+
+
 def test_the_run_ends_soon_while_the_job_goes_on_and_later_spans_pass_straight_through(steady, monkeypatch):
     bench = steady()
     flood = Flood(bench, monkeypatch, measuring_s=2e-3)

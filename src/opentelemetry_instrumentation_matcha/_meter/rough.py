@@ -15,6 +15,7 @@ from .gpu_clock import NO_LAG, UNKNOWN_LAG
 from .window import GpuUse, Measurement, Window
 
 _REACH_S = 0.1  # on each side of the first window that needs it; as often as most sensors update
+_RESOLVED_S = 1.5 * _REACH_S  # a briefer window's own power may differ from what the readings show
 
 
 class RoughMeasurer:
@@ -38,6 +39,7 @@ class RoughMeasurer:
             joules += (own_j := sensor.joules_so_far(start, end))
             gpus.append(GpuUse(sensor.identity, own_j, own_j / seconds, own_j / seconds))
         share = seconds / around.duration_s
+        unseen_j = (1 - seconds / _RESOLVED_S) * DEVIATIONS * POWER_SPREAD * max(joules, share * around.energy_j)
         error_j = around.error_j  # which covers the GPU's lag, however brief the window
         if is_followed:
             lag_s = (lags[0].error_s or 0.0) + (lags[1].error_s or 0.0)
@@ -53,7 +55,7 @@ class RoughMeasurer:
             shared=around.shared,
             cpu_energy_j=around.cpu_energy_j and share * around.cpu_energy_j,
             dram_energy_j=around.dram_energy_j and share * around.dram_energy_j,
-            error_j=math.hypot(error_j, DEVIATIONS * POWER_SPREAD * max(joules, share * around.energy_j)),
+            error_j=math.hypot(error_j, unseen_j),
             attribution=around.attribution,
         )
 

@@ -143,7 +143,7 @@ class SpanOutput(Output):
     ) -> trace.SpanContext:
         """A span with no parent is a trace of its own, so that none grows without end, and has links instead."""
         if self._queue.is_full:
-            self._meter.dropped["span_energy"] += 1
+            self._meter.count_shed()
             return trace.INVALID_SPAN_CONTEXT
         related = () if parent else (self._run, _span_context(job)) if job else (self._run,)
         links = [trace.Link(context) for context in related if context.is_valid]

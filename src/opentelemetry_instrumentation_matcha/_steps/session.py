@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from .._meter.window import Measurement, Window
 from .._outputs.pipeline import MeasuredSpan
 from .._outputs.results import StepResult, gpu_stats
 from .._semconv import StepSource
+from .shed_steps import ShedStep
 from .tracker import StepTracker, StepWindow
 
 
@@ -83,6 +85,7 @@ class SessionStep(StepWindow):
     """
 
     _ended: EndedStep
+    _positions = itertools.count()
 
     def __init__(
         self,
@@ -109,12 +112,21 @@ class SessionStep(StepWindow):
         self.durations_s, self.end = [end - self.start], end
         self._tokens = (tracker.values.tokens - self._tokens_before or None) if self._count_in else None
         self._ended = EndedStep(self._how, self, number, self._tokens)
+        if self._is_published and count == 1:
+            self.may_be_shed, self._position = True, next(self._positions)
         tracker.meter.close(self, end)
         if self._is_published:
             tracker.tell_followers(self.start, end, number, count)
             if tracker.on_step_end:
                 tracker.on_step_end(end, number, count)
         return self._ended
+
+    def shed(self) -> None:
+        """Share a span with its neighbours. Its own result stays an estimate."""
+        step = ShedStep(
+            self.source, self.last, self._position, self.start, self.end, self.timing, self.scope, self._count_in
+        )
+        self._how.tracker.shed_steps.add(step)
 
     def settled(self, measurement: Measurement) -> None:
         tracker = self._how.tracker

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, NamedTuple
 
 from .._meter.backlog import MOST_PENDING
 from .._meter.devices import Scope
 from .._meter.sensor import drain
-from .._meter.window import Measurement, Timing, Window
+from .._meter.window import Measurement, Timing
+from .._outputs.pipeline import MeasuredSpan
 from .._semconv import StepSource
 
 if TYPE_CHECKING:
@@ -18,15 +20,17 @@ if TYPE_CHECKING:
 _LONGEST_S = 0.1  # of a shared window; power changes little in less
 
 
-class _Step(NamedTuple):
-    """What is kept of a shed step."""
+class ShedStep(NamedTuple):
+    """What is kept of a step that was shed."""
 
+    source: StepSource
     number: int
+    position: int  # among its source's steps, whose numbers may be the job's own
     start: float
     end: float
     timing: Timing
-    scope: Scope | None
-    source: StepSource
+    scope: Scope | None = None
+    count_in: Callable[[MeasuredSpan], None] | None = None  # adds it to its session
 
 
 class ShedSteps:
@@ -34,36 +38,43 @@ class ShedSteps:
 
     def __init__(self, tracker: StepTracker) -> None:
         self._tracker = tracker
-        self._steps: deque[_Step] = deque()
+        self._steps: deque[ShedStep] = deque()
         tracker.meter.on_pass.append(self._gather)
 
-    def add(self, window: Window, number: int, source: StepSource) -> None:
-        """Take the window of one step."""
+    def add(self, step: ShedStep) -> None:
+        """Keep a step until the next pass."""
         if len(self._steps) < MOST_PENDING:
-            self._steps.append(_Step(number, window.start, window.end, window.timing, window.scope, source))
+            self._steps.append(step)
         else:
             self._tracker.meter.dropped["record"] += 1
 
     def _gather(self, now: float, flushing: bool) -> None:
-        run: list[_Step] = []
-        for step in sorted(drain(self._steps), key=lambda step: step.start):
-            if run and (step.number != run[-1].number + 1 or step.end - run[0].start > _LONGEST_S):
+        run: list[ShedStep] = []
+        for step in sorted(drain(self._steps), key=attrgetter("start")):
+            if run and not (_are_neighbours(run[-1], step) and step.end - run[0].start <= _LONGEST_S):
                 self._close(run)
                 run = []
             run.append(step)
         if run:
             self._close(run)
 
-    def _close(self, steps: Sequence[_Step]) -> None:
-        tracker, first, last = self._tracker, steps[0], max(step.number for step in steps)
+    def _close(self, steps: Sequence[ShedStep]) -> None:
+        tracker, first, last, count = self._tracker, steps[0], steps[-1].number, len(steps)
         end, inside_s = max(step.end for step in steps), sum(max(step.end - step.start, 0.0) for step in steps)
 
         def publish(window: StepWindow, measurement: Measurement) -> None:
-            """The time between the steps is left out, as it is when each is measured."""
-            tracker.publish_steps(window, measurement.part(inside_s / (end - first.start)) if inside_s else measurement)
+            if end > first.start:  # the time between the steps is left out, as it is when each is measured
+                measurement = measurement.part(inside_s / (end - first.start))
+            tracker.publish(span := tracker.span_of_steps(window, measurement), window)
+            if first.count_in:
+                first.count_in(span)
 
-        window = tracker.open_steps(first.source, first.start, last - len(steps), scope=first.scope)
+        window = tracker.open_steps(first.source, first.start, last - count, scope=first.scope)
         window.timing, window.activity, window.on_settled = first.timing, None, publish
-        tracker.time_steps(window, 1, (end - first.start) / len(steps))
-        tracker.add_steps(window, end, last, len(steps), None, is_timed=False)
+        tracker.time_steps(window, 1, (end - first.start) / count)
+        tracker.add_steps(window, end, last, count, None, is_timed=False)
         tracker.close_steps(window)
+
+
+def _are_neighbours(earlier: ShedStep, later: ShedStep) -> bool:
+    return later.position == earlier.position + 1 and later.scope is earlier.scope

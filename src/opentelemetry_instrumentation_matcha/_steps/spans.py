@@ -25,7 +25,7 @@ from .._meter.window import Measurement, Timing, Window
 from .._outputs.pipeline import MeasuredSpan, Steps
 from .._outputs.span_queue import SpanQueue
 from .._semconv import SCOPE, StepSource
-from .shed_steps import ShedSteps
+from .shed_steps import ShedStep
 from .tracker import StepTracker
 
 # Looking up an enum's member is slow, and these are needed for every span.
@@ -43,21 +43,13 @@ class JobSpans(SpanProcessor):
         retimes_all: Whether every span that is marked on the GPU takes its times, and not only those of steps.
     """
 
-    shed_steps: ShedSteps
+    tracker: StepTracker
     queue: SpanQueue
 
     def __init__(self, step_names: Sequence[str], other_names: Sequence[str], *, retimes_all: bool) -> None:
         self.retimes_all = retimes_all
         self._is_step = _matcher(step_names)
         self._is_selected = _matcher(other_names)
-
-    @property
-    def tracker(self) -> StepTracker:
-        return self._tracker
-
-    @tracker.setter
-    def tracker(self, tracker: StepTracker) -> None:
-        self._tracker, self.shed_steps = tracker, ShedSteps(tracker)
 
     def on_start(self, span: Span, parent_context: Context | None = None) -> None:
         try:
@@ -95,7 +87,6 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
         "_processor",
         "_queue",
         "_retimes",
-        "_shed_steps",
         "_tracker",
         "in_step",
         "is_told",
@@ -107,7 +98,7 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
     variables: contextvars.Context | None
 
     def __init__(self, spans: JobSpans, span: Span, processor: SpanProcessor, is_step: bool, in_step: bool) -> None:
-        self._processor, self._queue, self._shed_steps = processor, spans.queue, spans.shed_steps
+        self._processor, self._queue = processor, spans.queue
         tracker = self._tracker = spans.tracker
         meter = tracker.meter
         super().__init__(meter.wall.monotonic(span.start_time), _HOST)
@@ -156,7 +147,9 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
     def shed(self) -> None:
         self._is_settled, meter = True, self._tracker.meter
         if self.step:
-            self._shed_steps.add(self, self.step, StepSource.SPAN)
+            self._tracker.shed_steps.add(
+                ShedStep(StepSource.SPAN, self.step, self.step, self.start, self.end, self.timing)
+            )
         elif self.in_step:
             meter.dropped["phase"] += 1
         if meter.is_settling_thread():

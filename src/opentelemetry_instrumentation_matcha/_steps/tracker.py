@@ -25,6 +25,7 @@ from .._outputs.pipeline import LoggedValues, MeasuredSpan, Pipeline, Steps
 from .._semconv import STEP_SPAN, StepSource
 from .phase_energy import PhaseEnergy
 from .rate import TokenBucket
+from .shed_steps import ShedSteps
 from .values import TOKENS, ValueLog
 
 if TYPE_CHECKING:
@@ -73,6 +74,7 @@ class StepTracker:
         self.meter = meter
         self.values = ValueLog(meter.dropped)
         self.phases = PhaseEnergy(meter, spans_per_second)
+        self.shed_steps = ShedSteps(self)
         self.step_spans_per_second = max(spans_per_second / 2, 1.0) if has_phases else spans_per_second
         self.has_stepped = False
         self.is_paused = False
