@@ -116,9 +116,11 @@ LINES = [f"step {n} loss 2.5" for n in (1, 2, 3)]
     [
         pytest.param(whole_bar(800) + LINES, [2, 3], id="data, then lines"),
         pytest.param(whole_bar(800) * 2 + whole_bar(40) + LINES, [2, 3], id="several passes over data"),
-        pytest.param(whole_bar(800)[:2] + [bar(201, 800), *LINES], [3], id="a bar that is cut short"),
+        pytest.param([*whole_bar(800)[:2], bar(201, 800), *LINES], [3], id="a bar that is cut short"),
         pytest.param([*whole_bar(8), "step 8 loss 2.5", "step 16 loss 2.5"], [16], id="equal by chance"),
         pytest.param(whole_bar(800) + whole_bar(8, label="Training: "), [4, 6, 8], id="data, then a labelled bar"),
+        pytest.param(whole_bar(8) + whole_bar(8, label="Training: "), [4, 6, 8], id="a pass over the same batches"),
+        pytest.param([*whole_bar(8)[:3], *whole_bar(8, label="Training: ")[3:]], [4, 6, 8], id="a label that is late"),
         pytest.param(whole_bar(800, rate=90) + whole_bar(8), [4, 6, 8], id="data, then a bare bar"),
         pytest.param(whole_bar(800, rate=250) + whole_bar(8, rate=150), [4, 6, 8], id="data, then fast training"),
         pytest.param(whole_bar(800, rate=250), [], id="only data"),

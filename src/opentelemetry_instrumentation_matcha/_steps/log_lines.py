@@ -141,9 +141,10 @@ class LoggedSteps:
 
     def _advance(self, step: int, report: LogReport, time: float) -> None:
         count, values = report.advance, dict(report.metrics)
-        is_first = self._seen_at == -math.inf
         if report.guess is not self._guess:
-            is_first |= self._change_count(report.guess)
+            self._change_count(report.guess)
+        if is_first := self._seen_at == -math.inf:
+            count = None  # whatever the count rose from was not training
         self._is_sure |= not report.guess or report.guess.surely_trains
         self._has_advanced |= bool(count)
         if time - self._seen_at > _TOGETHER_S or time - self._burst_began > _LONGEST_BURST_S:
@@ -165,15 +166,13 @@ class LoggedSteps:
         if not window.step_count:
             self._tracker.publish_values(values, step, time)
 
-    def _change_count(self, guess: Guess | None) -> bool:
-        """Keep apart the steps of two counts that are not equally sure, and say whether training begins only now."""
-        begins = not self._has_seen_a_step
+    def _change_count(self, guess: Guess | None) -> None:
+        """Keep apart the steps of two counts that are not equally sure. If none so far was training, begin anew."""
         self._close()
-        self._guess, self._after_pause = guess, None
-        if begins and self._seen_at > -math.inf:
+        if not self._has_seen_a_step and self._seen_at > -math.inf:
             self._window = self._open(self._seen_at, last=0, is_warmup=True)
             self._seen_at, self._has_advanced = -math.inf, False
-        return begins
+        self._guess, self._after_pause = guess, None
 
     def _begin_burst(self, report: LogReport, time: float) -> None:
         """End the window at the burst before, unless that would exceed the rate of spans."""

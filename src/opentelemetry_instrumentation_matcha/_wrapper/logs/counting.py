@@ -160,8 +160,9 @@ class StepCounting:
         is_epoch_loop = is_bare and self._is_epoch_loop(loop)
         loop.repeats |= is_epoch_loop
         loop.trains |= not is_bare
-        if not is_bare:
-            loop.decide(True)
+        if loop.guess and not is_bare:
+            loop.decide(not (loop.counter.reopened and loop.counter.finished))  # else that was a pass over the data
+            loop.guess = None
         advance = loop.counter.advance(entry)
         if loop is leader:
             return 0 if advance == 0 else self._lead(loop, advance)
@@ -205,6 +206,8 @@ class StepCounting:
     def _revise_guesses(self, leader: _Loop, advance: int | None) -> None:
         """Believes the bare bar that leads at the pace of training, until a surer count takes over from it."""
         others = [loop for loop in self._loops.values() if loop is not leader]
+        if leader.guess and leader.guess.is_final and not leader.guess.trains:
+            leader.guess = Guess()  # another bar, with the total of one that went over data
         if leader.guess and leader.is_in_doubt:
             leader.guess.trains = leader.has_pace_of_training
             if advance and any(loop.trains and loop.moves and loop.established for loop in others):
@@ -281,8 +284,8 @@ class _Loop:
         return self.is_in_doubt and self.counter.at_end and 0 < self.counter.latest.seconds_per_count < _FASTEST_STEP_S
 
     def decide(self, trains: bool) -> None:
-        """Ends the doubt about a bare bar. One that was taken for data may still prove to train from here on."""
-        if self.guess and (trains or self.is_in_doubt):
+        """Ends any doubt about a bare bar."""
+        if self.guess and self.is_in_doubt:
             self.guess.trains, self.guess.is_final = trains, True
 
     def see_beside(self, entry: Entry) -> None:

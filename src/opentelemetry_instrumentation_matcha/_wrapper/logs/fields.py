@@ -58,7 +58,8 @@ _EPOCH_AND_BATCH = re.compile(rf"\[(?P<epoch>[0-9]{{1,9}}), {{1,12}}(?P<count>{I
 _EPOCH_AND_BATCHES = re.compile(rf"\b(?P<epoch>[0-9]{{1,9}})epoch:train:[0-9]{{1,18}}-(?P<count>{INTEGER})batch")
 # So short a name may mean seconds, a size or a seed. It counts steps only as a field of its own, with a loss to follow.
 _TERSE_COUNT = re.compile(
-    rf"""(?=[sgi]) (?<![^ |\[,]) (?:s|st|stp|gs|i|it) [:=]\ {{0,8}} (?P<count>{INTEGER}) (?:/(?P<total>{INTEGER}))? (?=[ |\],])
+    rf"""(?=[sgi]) (?<![^ |\[,]) (?:s|st|stp|gs|i|it) [:=]\ {{0,8}}
+    (?P<count>{INTEGER}) (?:/(?P<total>{INTEGER}))? (?=[ |\],])
     (?=.{{0,64}}? (?<![\w/]) (?:t?l|loss|trl|(?:tr|trn|train)_?loss|train_l) [:=\ ]\ {{0,4}}
        (?:-?[0-9]{{1,9}}\.[0-9]|nan))""",
     re.VERBOSE | re.ASCII,
