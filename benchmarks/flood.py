@@ -1,9 +1,9 @@
 """A CPU-bound loop that opens spans very fast: how late they are, what is shed, and how long the exit takes.
 
-It exports over OTLP and writes a run file. Each row takes about 20 s. Arguments choose rows, as in `5000 step 8`.
+It exports over OTLP and writes a run file. "work" is no step, and "train_step" also records values.
+Each row takes about 20 s. Arguments choose rows, as in `5000 step 8`.
 """
 
-import itertools
 import json
 import os
 import sys
@@ -18,6 +18,7 @@ JOB = """
     import json, sys, time
     from opentelemetry import trace
     from opentelemetry.sdk.trace import SpanProcessor
+    from opentelemetry_instrumentation_matcha import record
 
     rate, name, seconds = float(sys.argv[1]), sys.argv[2], float(sys.argv[3])
     found, told = {"opened": 0}, []
@@ -31,13 +32,15 @@ JOB = """
             print(json.dumps(found | {"told": len(told), "delay_s": max(told)}))
 
     trace.get_tracer_provider().add_span_processor(Watcher())
-    tracer, began = trace.get_tracer("job"), time.monotonic()
+    tracer, began, cpu_s = trace.get_tracer("job"), time.monotonic(), time.process_time()
     while time.monotonic() < began + seconds:
         found["opened"] += 1
         with tracer.start_as_current_span(name):
+            if name == "train_step":
+                record(tokens=512, loss=0.5)
             while time.monotonic() < began + found["opened"] / rate:
                 pass
-    found["ended"], found["cpu_s"] = time.monotonic(), time.process_time()
+    found["ended"], found["cpu_s"] = time.monotonic(), time.process_time() - cpu_s
 """
 
 
@@ -72,13 +75,14 @@ def flood(rate, name, gpus):
     dropped = {point.attributes["matcha.reason"]: point.value for point in got.last_points("matcha.dropped")}
     opened, measured = found["opened"], sum("matcha.energy_j" in span.attributes for span in got.spans(name))
     return (
-        f"{opened / SECONDS:,.0f} {name}, {gpus} GPU",
+        f"{name}, {gpus} GPU",
+        f"{float(rate):,.0f} / {opened / SECONDS:,.0f}",
         f"{found['delay_s']:.1f} s",
         f"{exited - found['ended']:.1f} s",
         f"{opened - found['told']:,} / {opened - len(got.spans(name)):,}",
         f"{measured / opened:.1%}",
         f"{len(got.spans(name)) - measured - dropped['span_energy']:,}",
-        f"{opened - end['total_steps']:,} / {opened - steps_in_file:,}" if name == "step" else "",
+        f"{opened - end['total_steps']:,} / {opened - steps_in_file:,}" if name != "work" else "",
         f"{end['total_energy_j'] / (WATTS * int(gpus) * end['duration_s']) - 1:+.2%}",
         f"{found['cpu_s'] / SECONDS:.2f}, load {os.getloadavg()[0]:.1f}",
     )
@@ -86,7 +90,8 @@ def flood(rate, name, gpus):
 
 if __name__ == "__main__":
     header(
-        "Spans a second",
+        "Spans",
+        "A second, asked / reached",
         "Longest delay",
         "Exit",
         "Never told / never exported",
@@ -96,6 +101,7 @@ if __name__ == "__main__":
         "Error of the total",
         "Cores had",
     )
-    cases = itertools.product(["2000", "5000", "20000", "inf"], ["step", "work"], ["1", "8"])
+    kinds = ("work", "1"), ("step", "1"), ("train_step", "8")
+    cases = [(rate, *kind) for rate in ("2000", "5000", "20000", "inf") for kind in kinds]
     for case in [sys.argv[1:]] if sys.argv[1:] else cases:
         row(*flood(*case))

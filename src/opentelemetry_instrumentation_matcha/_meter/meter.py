@@ -50,7 +50,7 @@ _LEAST_AGE_S = 0.5  # time to notice that the job has changed its GPUs
 _MOST_AGE_S = COUNTER_WAIT_S + 0.2  # by when every working sensor has settled
 _FITTING_S = 0.3  # in one pass, beyond which a large backlog goes without fits
 _LATE_AGE_S = _MOST_AGE_S + 0.15  # when a window of a large backlog is shed, to be passed on within 5 s
-_ROUGH_END_S, _LATE_END_S = 0.4, 1.0  # into the end of a run, when windows are measured roughly, and when they are shed
+_ROUGH_END_S, _LATE_END_S = 0.4, 1.2  # into the end of a run, when windows are measured roughly, and when they are shed
 # A window that outlasts the sensors' history has its energy carried forward in good time.
 _CARRY_LAG_S, _CARRY_INTERVAL_S = HISTORY_S / 3, HISTORY_S / 6
 # What a flush waits for. Together they stay under STALL_S.
@@ -405,34 +405,33 @@ class Meter:
 
     def _measure_due(self, selection: Selection | None, flush: _Flush | None, now: float) -> bool:
         """Measure the windows that can wait no longer, and say whether there was time for them all."""
-        settled_until = read_until = -math.inf
+        settled_until = read_until = late_until = -math.inf
         if selection and (selection.own or not selection.unanswered):
             settled_until = min((sensor.settled_until for sensor in selection.measured), default=now)
             read_until = min((sensor.read_until for sensor in selection.measured), default=now)
         until = max(min(settled_until, now - _LEAST_AGE_S), self._ago(_MOST_AGE_S, now))
-        if flush and flush.is_read:
-            until = max(until, flush.asked_at)
-        if self.backlog.is_crowded:
+        if self.closed:
+            until = math.inf
+        elif flush and flush.is_read:
+            until = flush.asked_at
+        elif self.backlog.is_crowded:
             until = max(until, read_until)
-        late_until = self._ago(_LATE_AGE_S, self.clock.now())
         self.is_hurried = self.backlog.is_crowded
-        if flush and flush.ends_run:
-            self.is_hurried |= flush.asked_at < self._ago(_ROUGH_END_S, now)
-            late_until = math.inf if flush.asked_at < self._ago(_LATE_END_S, now) else late_until
+        if self.backlog.is_large:
+            end = self.run.end
+            self.is_hurried |= end < self._ago(_ROUGH_END_S, now)
+            late_until = math.inf if end < self._ago(_LATE_END_S, now) else self._ago(_LATE_AGE_S, self.clock.now())
         selection = selection or Selection()
         rough = RoughMeasurer(selection, self._step_times, read_until) if self.is_hurried else None
-        return self._measure_until(
-            math.inf if self.closed else until, late_until if self.backlog.is_large else -math.inf, selection, rough
-        )
+        return self._measure_until(until, late_until, selection, rough)
 
-    def _measure_until(
-        self, until: float, late_until: float, selection: Selection, rough: RoughMeasurer | None
-    ) -> bool:
+    def _measure_until(self, until: float, late: float, selection: Selection, rough: RoughMeasurer | None) -> bool:
+        """Measure the windows that ended by `until`, for a while. Those that ended before `late` may be shed."""
         placed, backlog, began = self._placed, self.backlog, self.clock.now()
         measured, has_shed_step, is_finished = 0, False, True
         while placed and placed[0][0] <= until:
             due, _, window = placed[0]
-            if window.may_be_shed and (due < late_until or backlog.is_hopeless(window, len(placed))):
+            if window.may_be_shed and (due < late or backlog.is_hopeless(window, len(placed))):
                 heapq.heappop(placed)
                 self._shed(window)
                 has_shed_step |= window.step_count > 0
