@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from .._hints import install_extra, pip
 from .._runtime.settings import Settings
@@ -30,8 +30,6 @@ from .base import Finding, advice, call_each, describe, problem, without_secrets
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.export import MetricsData
     from opentelemetry.sdk.trace import ReadableSpan
-
-    from .._upload.encoding import Request
 
 TEST_NAME = "matcha.doctor.test"
 _EXPORT_TIMEOUT_S = 3.0  # in place of the exporters' 10 s, for someone who is waiting at a terminal
@@ -182,12 +180,12 @@ def _send(route: Route) -> None:
     from .._upload.transports import DeliveryError
 
     with contextlib.closing(Endpoint(cast("Signal", route.signal), route.exporter)) as endpoint:
-        receipt = endpoint.send(_test_request(route.signal))
+        receipt = endpoint.send(_test_request(route.signal).SerializeToString())
     if receipt.rejected:
         raise DeliveryError(f"the endpoint rejected it: {receipt.message or 'it gave no reason'}")
 
 
-def _test_request(signal: str) -> Request:
+def _test_request(signal: str) -> Any:
     """Make one span, or one point of a gauge, since that suits an endpoint of either temporality."""
     from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
     from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from .._messages import counted
 from .cursor import Cursor, Entry, Marks, cursor_folder
-from .encoding import Item
+from .encoding import Item, encode_request
 from .endpoint import Endpoint
 from .events import Event
 from .metrics import MetricBatch
@@ -46,7 +46,8 @@ class Channel:
         self._folder = cursor_folder() / endpoint.identity
         self._max_request_bytes = batch.max_request_bytes
         self._cursor: Cursor
-        self._marks = Marks()  # of the records in the batch
+        self._marks = bytearray()  # of the records in the batch
+        self._first_position = 0
         self._is_skipping = False
         self._interrupts: list[int] = []
         self._reasons: set[str] = set()
@@ -72,8 +73,8 @@ class Channel:
         """Takes the file's next record, and sends the batch if that fills it."""
         if self.failure:
             return
-        entry = self.look_up(mark)
-        is_done = bool(entry or (event and event.is_repeat))
+        entry = self.look_up(mark) if position < self._cursor.length else None
+        is_done = entry is not None or (event is not None and event.is_repeat)
         if is_done != self._is_skipping:
             self.flush()
             self._is_skipping = is_done
@@ -84,16 +85,21 @@ class Channel:
             if entry and entry.ends_batch:  # so that each series is left as that batch left it
                 self._batch.take()
             return
-        records = self._marks.add(position, mark)
+        batch = self._batch
+        if not self._marks:
+            self._first_position = position
+        self._marks += mark
         if event:
-            self._batch.add(event)
+            batch.add(event)
         # The other half is for what joins a batch as it ends, so that most go in one request.
-        if self._batch.is_full or self._batch.size >= self._max_request_bytes / 2 or records >= _MAX_BATCH_RECORDS:
+        is_large = 2 * batch.size >= self._max_request_bytes
+        if batch.is_full or is_large or position - self._first_position >= _MAX_BATCH_RECORDS:
             self.flush()
 
     def flush(self) -> None:
         """Sends the batch as it stands."""
-        items, marks, self._marks = self._batch.take(), self._marks, Marks()
+        items, marks = self._batch.take(), Marks(self._first_position, bytes(self._marks))
+        self._marks.clear()
         if marks.digests and not self.failure:
             with _interrupts_deferred(self._interrupts):
                 try:
@@ -135,8 +141,8 @@ class Channel:
 
     def _send_items(self, items: list[Item]) -> int:
         """Sends items in as many requests as their size needs, and gives the number that were refused."""
-        request = self._batch.request(items)
-        size = request.ByteSize()
+        request = encode_request(items)
+        size = len(request)
         if size <= self._max_request_bytes or len(items) == 1:
             try:
                 receipt = self.endpoint.send(request, self._wait)

@@ -41,19 +41,11 @@ class Entry(NamedTuple):
 _ENTRIES = [Entry(bool(bits & _ENDS_BATCH), bool(bits & _SET_ASIDE)) for bits in range(4)]
 
 
-class Marks:
-    """The marks of some records that follow each other."""
+class Marks(NamedTuple):
+    """The marks of some records that follow each other, and the position of the first."""
 
-    def __init__(self) -> None:
-        self.position = 0  # of the first
-        self.digests = bytearray()
-
-    def add(self, position: int, mark: bytes) -> int:
-        """Appends the next record's mark, and gives their number."""
-        if not self.digests:
-            self.position = position
-        self.digests += mark
-        return position - self.position + 1
+    position: int
+    digests: bytes
 
 
 def next_mark(previous: bytes, text: str) -> bytes:
@@ -127,7 +119,7 @@ class Cursor:
 
     def write(self, batch: Marks, *, set_aside: bool = False) -> None:
         """Notes that the records of a batch were acknowledged, or set aside. The cursor may have been closed."""
-        data, lasts = batch.digests.copy(), slice(_MARK_BYTES - 1, None, _MARK_BYTES)
+        data, lasts = bytearray(batch.digests), slice(_MARK_BYTES - 1, None, _MARK_BYTES)
         if set_aside:
             data[lasts] = bytes(last ^ _SET_ASIDE for last in data[lasts])
         data[-1] ^= _ENDS_BATCH

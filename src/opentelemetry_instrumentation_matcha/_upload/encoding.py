@@ -1,53 +1,48 @@
 """Encodes spans and metric points as OTLP's protobuf messages, and gathers them into requests.
 
-The SDK's encoder builds two messages for every attribute, which would be most of an upload's time. Here a span or a
-point is joined from pieces that are encoded once, since protobuf reads messages that follow each other as one.
+Building a message for each attribute, as the SDK's encoder does, would be most of an upload's time. But protobuf reads
+messages that follow each other as one. So the library encodes once what spans or points have in common, and only the
+ids, times and numbers of each span are packed here, by https://protobuf.dev/programming-guides/encoding.
 """
 
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 import struct
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.common.v1.common_pb2 import InstrumentationScope
+from opentelemetry.proto.metrics.v1.metrics_pb2 import Metric
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
+from opentelemetry.proto.trace.v1.trace_pb2 import Span
 
-Request = ExportTraceServiceRequest | ExportMetricsServiceRequest
+Home = tuple[bytes, bytes, bytes]
+"""What an item belongs to: its resource, its scope and, for a point, its metric. Each is an encoded message."""
 
-_MOST_CACHED = 256  # attributes: twice what a step can have, so that those which steps share stay in
+Item = tuple[Home, bytes]
+"""A span or a metric point, encoded."""
+
+_MOST_CACHED = 256  # sets of names, or lengths: far more than the steps of a job take turns with
 _VALUE_FIELDS = {bool: "bool_value", int: "int_value", float: "double_value", str: "string_value"}
 _pack_double = struct.Struct("<d").pack
-
-
-class Item(NamedTuple):
-    """A span or a metric point, and what it belongs to. Each is an encoded message."""
-
-    resource: bytes
-    scope: bytes
-    data: bytes
-    metric: bytes = b""  # of a point, with no points in it
+_pack_identity = struct.Struct("<2s16s2s8scQcQ").pack
 
 
 def encode_attributes(owner: Any, attributes: Mapping[str, Any]) -> bytes:
     """Encodes a message of the type `owner` that has nothing but attributes. It leaves out those that are None."""
-    pieces: list[bytes] = []
-    before_double = _before_double(owner)
+    message = owner()
     for name, value in attributes.items():
-        if value is None:
-            continue
-        if (kind := type(value)) is float:
-            pieces += before_double(name), _pack_double(value)
-        elif kind is tuple and type(value[0]) is float:
-            first, between = _around_doubles(owner, name, len(value))
-            pieces += first, between.join(map(_pack_double, value))
-        else:
-            pieces.append(_attribute(owner, name, value))
-    return b"".join(pieces)
+        if isinstance(value, tuple):
+            entries = message.attributes.add(key=name).value.array_value.values
+            for entry in value:
+                setattr(entries.add(), _VALUE_FIELDS[type(entry)], entry)
+        elif value is not None:
+            setattr(message.attributes.add(key=name).value, _VALUE_FIELDS[type(value)], value)
+    return message.SerializeToString()  # type: ignore[no-any-return]
 
 
 def encode_resource(attributes: Mapping[str, Any]) -> bytes:
@@ -61,65 +56,99 @@ def encode_scope(name: str, version: str | None = None) -> bytes:
     return InstrumentationScope(name=name, version=version or "").SerializeToString()  # type: ignore[no-any-return]
 
 
-def trace_request(spans: Iterable[Item]) -> ExportTraceServiceRequest:
-    """Gathers spans into a request."""
-    request = ExportTraceServiceRequest()
-    for resource, scopes in _grouped(spans).items():
-        of_resource = request.resource_spans.add(resource=Resource.FromString(resource))
-        for scope, groups in scopes.items():
-            add_span = of_resource.scope_spans.add(scope=InstrumentationScope.FromString(scope)).spans.add
-            for span in groups[b""]:
-                add_span().MergeFromString(span)
-    return request
+# The parts of a span that differ from the last one's
 
 
-def metrics_request(points: Iterable[Item]) -> ExportMetricsServiceRequest:
-    """Gathers metric points into a request, keeping the order of each series."""
-    request = ExportMetricsServiceRequest()
-    for resource, scopes in _grouped(points).items():
-        of_resource = request.resource_metrics.add(resource=Resource.FromString(resource))
-        for scope, groups in scopes.items():
-            of_scope = of_resource.scope_metrics.add(scope=InstrumentationScope.FromString(scope))
-            for definition, group in groups.items():
-                metric = of_scope.metrics.add()
-                metric.MergeFromString(definition)
-                add_point = getattr(metric, metric.WhichOneof("data")).data_points.add
-                for point in group:
-                    add_point().MergeFromString(point)
-    return request
+def span_identity(trace_id: bytes, span_id: bytes, parent_id: bytes | None, start_ns: int, end_ns: int) -> bytes:
+    """Encodes a span's fields 1, 2, 7, 8 and 4, each after its tag."""
+    identity = _pack_identity(b"\x0a\x10", trace_id, b"\x12\x08", span_id, b"\x39", start_ns, b"\x41", end_ns)
+    return identity + _field(4, parent_id) if parent_id else identity
 
 
-def _grouped(items: Iterable[Item]) -> dict[bytes, dict[bytes, dict[bytes, list[bytes]]]]:
-    groups: dict[bytes, Any] = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
-    for resource, scope, data, metric in items:
-        groups[resource][scope][metric].append(data)
-    return groups
+def span_doubles(attributes: Mapping[str, float], prefix: str = "") -> bytes:
+    """Encodes attributes of a span that each hold a double, with a prefix on their names."""
+    befores = _before_doubles(tuple(attributes), prefix)
+    return b"".join(map(operator.add, befores, map(_pack_double, attributes.values())))
 
 
-@functools.lru_cache(_MOST_CACHED, typed=True)
-def _attribute(owner: Any, name: str, value: Any) -> bytes:
-    message = owner()
-    held = message.attributes.add(key=name).value
-    if type(value) is tuple:
-        for entry in value:
-            setattr(held.array_value.values.add(), _VALUE_FIELDS[type(entry)], entry)
-    else:
-        setattr(held, _VALUE_FIELDS[type(value)], value)
-    return message.SerializeToString()  # type: ignore[no-any-return]
+def span_readings(names: tuple[str, ...], values: Sequence[float | None]) -> bytes:
+    """Does the same for those of some values that are neither None nor 0."""
+    befores = itertools.compress(_before_doubles(names), values)
+    return b"".join(map(operator.add, befores, map(_pack_double, filter(None, values))))
 
 
-@functools.cache
-def _before_double(owner: Any) -> Callable[[str], bytes]:
-    """Gives a cache by name alone, which is the quickest kind."""
-    return functools.lru_cache(_MOST_CACHED)(lambda name: _around_doubles(owner, name, None)[0])
+def span_array(name: str, values: Sequence[float]) -> bytes:
+    """Encodes an attribute of a span that holds one or more doubles."""
+    first, between = _around_doubles(name, len(values))
+    return first + between.join(map(_pack_double, values))
+
+
+def span_integer(name: str, value: int) -> bytes:
+    """Encodes an attribute of a span that holds an integer of 64 bits."""
+    digits = _varint(value % 2**64)
+    return _before_integer(name, len(digits)) + digits
 
 
 @functools.lru_cache(_MOST_CACHED)
-def _around_doubles(owner: Any, name: str, count: int | None) -> list[bytes]:
-    """Gives the bytes before an attribute's first double and after it, for an array of `count` or a single one.
+def _before_doubles(names: tuple[str, ...], prefix: str = "") -> list[bytes]:
+    return [encode_attributes(Span, {prefix + name: 0.0})[:-8] for name in names]
 
-    A double always takes eight bytes, so these are the same whatever the values are.
-    """
+
+@functools.lru_cache(_MOST_CACHED)
+def _around_doubles(name: str, count: int) -> list[bytes]:
     placeholder = b"\xfe" * 8  # which no name can hold, as it is not UTF-8
-    (value,) = struct.unpack("<d", placeholder)
-    return _attribute(owner, name, (value,) * count if count else value).split(placeholder)[:2]
+    return encode_attributes(Span, {name: struct.unpack("<d", placeholder) * count}).split(placeholder)[:2]
+
+
+@functools.lru_cache(_MOST_CACHED)
+def _before_integer(name: str, length: int) -> bytes:
+    as_long = 2 ** (7 * length - 7) if length < 10 else -1
+    return encode_attributes(Span, {name: as_long})[:-length]
+
+
+# Requests
+
+
+def encode_request(items: Iterable[Item]) -> bytes:
+    """Gathers spans, or metric points, into a request. The fields of both kinds have the same numbers."""
+    by_home: dict[Home, list[bytes]] = defaultdict(list)
+    for home, data in items:
+        by_home[home].append(data)
+    resources: dict[bytes, dict[bytes, bytes]] = defaultdict(lambda: defaultdict(bytes))
+    for (resource, scope, metric), group in by_home.items():
+        resources[resource][scope] += _fields(2, [_with_points(metric, group)] if metric else group)
+    return _fields(
+        1,
+        [
+            _field(1, resource) + _fields(2, [_field(1, scope) + content for scope, content in scopes.items()])
+            for resource, scopes in resources.items()
+        ],
+    )
+
+
+def _with_points(definition: bytes, points: list[bytes]) -> bytes:
+    metric = Metric.FromString(definition)
+    getattr(metric, metric.WhichOneof("data")).MergeFromString(_fields(1, points))
+    return metric.SerializeToString()  # type: ignore[no-any-return]
+
+
+def _field(number: int, content: bytes) -> bytes:
+    return _before_content(number, len(content)) + content
+
+
+def _fields(number: int, contents: list[bytes]) -> bytes:
+    return b"".join([_before_content(number, len(content)) + content for content in contents])
+
+
+@functools.lru_cache(_MOST_CACHED)
+def _before_content(number: int, length: int) -> bytes:
+    return _varint(number << 3 | 2) + _varint(length)
+
+
+def _varint(number: int) -> bytes:
+    digits = []
+    while number > 0x7F:
+        digits.append(number & 0x7F | 0x80)
+        number >>= 7
+    digits.append(number)
+    return bytes(digits)

@@ -14,7 +14,6 @@ from opentelemetry.util.re import parse_env_headers
 
 from .._messages import CommandError
 from . import exporters
-from .encoding import Request
 from .exporters import Signal, otlp_variable, without_credentials
 from .transports import DeliveryError, GrpcTransport, HttpTransport, Receipt, TransientError
 
@@ -48,11 +47,11 @@ class Endpoint:
     def is_datadog(self) -> bool:
         return "dd-api-key" in self._headers
 
-    def send(self, request: Request, wait: Callable[[float, str], None] | None = None) -> Receipt:
+    def send(self, request: bytes, wait: Callable[[float, str], None] | None = None) -> Receipt:
         """Sends a request, and tries again after a transient failure if there is a way to wait.
 
         Args:
-            request: What to send.
+            request: An encoded export request of the signal.
             wait: Sleeps for some seconds, and is told why.
 
         Raises:

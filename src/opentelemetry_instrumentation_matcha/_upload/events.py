@@ -7,10 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import json
-import re
 import uuid
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
 import msgspec
 
@@ -41,6 +39,9 @@ from .encoding import encode_resource, encode_scope
 ProcessKey = tuple[str, str | None]
 """A run's id, and the id of one of its processes."""
 
+SpanIds = tuple[bytes, bytes]
+"""The id of a trace, and that of a span in it."""
+
 _Extent = dict[type[Record], tuple[int, int]]
 """The first and last time of each type of record in one copy of a process's file."""
 
@@ -48,15 +49,7 @@ _Extent = dict[type[Record], tuple[int, int]]
 _WITH_ENERGY = PeriodRecord | EnergyRecord | SessionEndRecord
 _WITH_DURATION = PeriodRecord | SessionEndRecord
 _OUTLINE = StartRecord | GpusRecord | SessionEndRecord
-_ID_DIGITS = {"trace_id": 32, "span_id": 16, "parent_span_id": 16}
-_IDS = [(name, re.compile(f"[0-9a-fA-F]{{{digits}}}").fullmatch, digits) for name, digits in _ID_DIGITS.items()]
-
-
-class SpanIds(NamedTuple):
-    """The ids of a trace, and of a span in it."""
-
-    trace_id: bytes
-    span_id: bytes
+_WITH_IDS = PeriodRecord | StartRecord | KernelsRecord | SessionEndRecord
 
 
 def measured(value: float | None) -> float | None:
@@ -69,15 +62,25 @@ def int64(value: int | None) -> int | None:
     return value if value is not None and abs(value) <= MAX_INTEGER else None
 
 
-def parse_id(digits: str | None) -> bytes | None:
-    """Converts a trace's or a span's id. All zeros is OpenTelemetry's way to say that there is none."""
-    return bytes.fromhex(digits) if digits and digits.strip("0") else None
+def parse_id(digits: str | None, name: str = "span_id", length: int = 16) -> bytes | None:
+    """Converts a trace's or a span's id, or raises `RecordError`. All zeros is OpenTelemetry's way to say none."""
+    if digits is None:
+        return None
+    try:
+        if len(digits) == length and len(parsed := bytes.fromhex(digits)) * 2 == length:  # which passes over spaces
+            return parsed if any(parsed) else None
+    except ValueError:
+        pass
+    raise wrong_value(name, f"{length} hex digits", digits)
 
 
-def stored_ids(record: StartRecord | PeriodRecord | KernelsRecord | SessionEndRecord) -> SpanIds | None:
-    """Gives the ids of the span that a record names, if it names one."""
-    trace_id, span_id = parse_id(record.trace_id), parse_id(record.span_id)
-    return SpanIds(trace_id, span_id) if trace_id and span_id else None
+def _stored_ids(record: Record) -> tuple[SpanIds | None, bytes | None]:
+    """Gives the ids of the span that a record names, if it names one, and the id of its parent."""
+    if not isinstance(record, _WITH_IDS):
+        return None, None
+    trace_id, span_id = parse_id(record.trace_id, "trace_id", 32), parse_id(record.span_id)
+    parent = getattr(record, "parent_span_id", None)
+    return (trace_id, span_id) if trace_id and span_id else None, parse_id(parent, "parent_span_id")
 
 
 class Process:
@@ -100,6 +103,7 @@ class Process:
         self.attempt = start.attempt
         self._hostname = start.hostname
         self.gpus: dict[int, Attributes] = {}  # the `hw.*` attributes, by index
+        self.gpu_lists = 0  # read so far
         self._seed = ascii((key, start.hostname, self.start_ns))
 
         labels = {names.LABEL_PREFIX + name: value for name, value in start.labels.items()}
@@ -109,8 +113,9 @@ class Process:
         self.resource = encode_resource(resource)
         self.host_attributes = known({names.HOST_NAME: resource.get(names.HOST_NAME)})
         self.scope = encode_scope(names.SCOPE, None if self.is_usematcha else start.matcha_version)
-        self.run_span = stored_ids(start) or (self.derive_ids("run") if self.owns_run else None)
-        self.run_parent_id = parse_id(start.parent_span_id) if self.owns_run else None
+        ids, parent_id = _stored_ids(start)
+        self.run_span = ids or (self.derive_ids("run") if self.owns_run else None)
+        self.run_parent_id = parent_id if self.owns_run else None
         self.add_gpus(start)
 
     @property
@@ -120,6 +125,7 @@ class Process:
 
     def add_gpus(self, record: StartRecord | GpusRecord) -> None:
         """Learns the GPUs that a record lists. Earlier ones stay, for a step that was open when the list changed."""
+        self.gpu_lists += 1
         self.backend = record.backend or self.backend
         kind = "tpu" if self.backend == "tpu" else "gpu"
         for gpu in record.gpus:
@@ -137,6 +143,7 @@ class Process:
         for gpu in record.gpus if isinstance(record, _WITH_ENERGY) else ():
             if gpu.idx not in self.gpus:
                 raise RecordError(f"GPU {gpu.idx} is not among those that its process listed")
+        ids, parent_id = _stored_ids(record)
         start_ns, end_ns = _times(record, self)
         if isinstance(record, PeriodRecord):
             self.spans_read += 1
@@ -147,22 +154,24 @@ class Process:
         is_repeat = False
         for copy in self._earlier_copies:
             is_repeat |= kind in copy and copy[kind][0] <= end_ns <= copy[kind][1]
-        return Event(record, self, start_ns, end_ns, is_repeat)
+        return Event(record, self, ids, parent_id, start_ns, end_ns, is_repeat)
 
     def derive_ids(self, name: str) -> SpanIds:
         """Makes ids for a span that has none stored. Every upload derives the same ones from the same name."""
         digest = self._digest(name)
-        return SpanIds(digest[:16], digest[16:24])
+        return digest[:16], digest[16:24]
 
     def _digest(self, name: str) -> bytes:
         return hashlib.sha256(f"{self._seed} {name}".encode()).digest()
 
 
-class Event(NamedTuple):
+class Event(msgspec.Struct, frozen=True):
     """A record that can be sent, with its process and its times in Unix nanoseconds."""
 
     record: Record
     process: Process
+    ids: SpanIds | None  # of the span that it names
+    parent_id: bytes | None
     start_ns: int  # the same as `end_ns`, unless the record measures a step, a span or a run
     end_ns: int
     is_repeat: bool  # of a record that has been read before, as when a file is joined to its own copy
@@ -228,7 +237,6 @@ def _check(record: Record) -> None:
     """Insists on the fields that other commands can do without."""
     if record.run_id is None:
         raise _missing("run_id")
-    _check_ids(record)
     if isinstance(record, StepRecord):
         if record.step is None:
             raise _missing("step")
@@ -238,18 +246,12 @@ def _check(record: Record) -> None:
         _require([record], "name")
     elif isinstance(record, PhasesRecord):
         _require(record.phases, "name", "energy_j")
-    elif isinstance(record, KernelsRecord) and stored_ids(record):
+    elif isinstance(record, KernelsRecord) and _stored_ids(record)[0]:
         _require(record.kernels, "name", "count", "total_us")
         for kernel in record.kernels:
-            _check_ids(kernel)
+            parse_id(kernel.span_id)
             _exact_ns(kernel, "start_ns")
             _exact_ns(kernel, "end_ns")
-
-
-def _check_ids(entry: object) -> None:
-    for name, is_valid, length in _IDS:
-        if (digits := getattr(entry, name, None)) is not None and not is_valid(digits):
-            raise wrong_value(name, f"{length} hex digits", digits)
 
 
 def _require(entries: Iterable[object], *fields: str) -> None:
@@ -264,6 +266,10 @@ def _missing(field: str) -> RecordError:
 
 
 def _times(record: Record, process: Process) -> tuple[int, int]:
+    if isinstance(record, PeriodRecord):  # most records, which need none of what follows
+        start_ns, end_ns = record.start_ns, record.end_ns
+        if start_ns and end_ns and 0 < start_ns <= end_ns <= MAX_INTEGER:
+            return start_ns, end_ns
     end_ns = process.start_ns if isinstance(record, StartRecord) else _time_ns(record, "end_ns")
     if not isinstance(record, _WITH_DURATION):
         return end_ns, end_ns

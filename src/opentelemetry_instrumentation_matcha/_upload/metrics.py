@@ -38,7 +38,7 @@ from .._records.model import (
 )
 from .._records.value_names import gauge_name
 from .._semconv import Attributes
-from .encoding import Item, encode_attributes, metrics_request
+from .encoding import Item, encode_attributes
 from .endpoint import Endpoint
 from .events import Event, Process, ProcessKey, int64, measured
 
@@ -69,10 +69,10 @@ class MetricBatch:
 
     noun = "metric point"
     max_request_bytes = 480_000  # Datadog's limit is 500 KB
-    request = staticmethod(metrics_request)
 
     def __init__(self, endpoint: Endpoint, warn: Callable[[str], None]) -> None:
         self.size = 0  # in bytes
+        self.is_full = False
         self._warn = warn
         # Deltas are the only sign of a collector that passes them on to Datadog.
         may_reach_datadog = endpoint.is_datadog or _is_delta(names.HW_ENERGY)
@@ -81,10 +81,6 @@ class MetricBatch:
         self._points: list[Item] = []
         # These do not count towards a full batch, or a job with many series would end one after every record.
         self._pending: dict[_Series, None] = {}  # with a value that no point holds yet
-
-    @property
-    def is_full(self) -> bool:
-        return len(self._points) >= _MAX_POINTS
 
     def add(self, event: Event) -> None:
         """Updates the series that an event bears on."""
@@ -113,7 +109,7 @@ class MetricBatch:
         """Empties the batch, and gives its points."""
         for series in list(self._pending):
             self._emit(series)
-        points, self._points, self.size = self._points, [], 0
+        points, self._points, self.size, self.is_full = self._points, [], 0, False
         return points
 
     # What each record means for the series
@@ -138,10 +134,11 @@ class MetricBatch:
     def _read_step(self, event: Event, record: StepRecord) -> None:
         state = self._states[event.process.key]
         if not record.warmup and event.end_ns >= event.start_ns:
-            self._count_steps(event, names.STEP_DURATION, (event.end_ns - event.start_ns) / 1e9, record.step_count)
-            if joules := measured(record.energy_j):
-                self._count_steps(event, names.STEP_ENERGY, joules, record.step_count)
-        if (tokens := int64(record.tokens)) is not None:
+            count = record.step_count
+            self._count_steps(event, names.STEP_DURATION, (event.end_ns - event.start_ns) / 1e9, count)
+            if record.energy_j:
+                self._count_steps(event, names.STEP_ENERGY, record.energy_j, count)
+        if record.tokens is not None and (tokens := int64(record.tokens)) is not None:
             state.tokens += tokens
             self._move_on(self._step_series(_Total, event, names.TRAIN_TOKENS), event).rise_to(state.tokens)
         self._read_logged(event, record.train_metrics or {})
@@ -245,8 +242,10 @@ class MetricBatch:
 
     def _emit(self, series: _Series) -> None:
         del self._pending[series]
-        self._points.append(point := series.take_point())
-        self.size += len(point.data)
+        point = series.take_point()
+        self._points.append((series.home, point))
+        self.size += len(point)
+        self.is_full = len(self._points) >= _MAX_POINTS
 
 
 def _admit(name: str, admitted: set[str], limit: int) -> bool:
@@ -289,23 +288,22 @@ class _Series(abc.ABC):
     def __init__(self, name: str, process: Process, attributes: Attributes, start_ns: int) -> None:
         self.definition = _definition(name)
         self.is_delta = _is_delta(name)
+        self.home = process.resource, process.scope, _encode_metric(name, is_delta=self.is_delta)
         self.time_ns = start_ns
         self.interval_end_ns = 0
         self.has_points = False
         self._start_ns = 0 if self.definition.kind == "gauge" else start_ns  # 0 is OTLP's "none"
-        self._process = process
-        self._metric = _encode_metric(name, is_delta=self.is_delta)
         self._attributes = encode_attributes(self._point_type, attributes)
 
-    def take_point(self) -> Item:
+    def take_point(self) -> bytes:
         """Makes a point of the present value. A delta starts again from there."""
         start_ns, time_ns = self._start_ns, self.time_ns
         if self.is_delta:
             self._start_ns = time_ns = max(time_ns, start_ns + _LEAST_DELTA_GAP_NS) if self.has_points else time_ns
         self.has_points = True
         point = self._point_type(start_time_unix_nano=start_ns, time_unix_nano=time_ns, **self._take_value())
-        data = self._attributes + point.SerializeToString()
-        return Item(self._process.resource, self._process.scope, data, self._metric)
+        fields: bytes = point.SerializeToString()
+        return self._attributes + fields
 
     @abc.abstractmethod
     def _take_value(self) -> dict[str, Any]:

@@ -23,6 +23,7 @@ from .exporters import Signal
 from .metrics import MetricBatch
 from .spans import SpanBatch
 
+_RECORDS_PER_LOOK = 64  # at the clock, for progress
 _REDRAW_S = 0.2  # progress looks live on a terminal,
 _LOG_S = 10.0  # and does not fill a log
 
@@ -198,7 +199,8 @@ class _Replay:
                         channel.offer(position, mark, event)
                     if channel.failure and self._has_failed():
                         return
-                    self._progress.show(lines_before + line)
+                    if position % _RECORDS_PER_LOOK == 0:
+                        self._progress.show(lines_before + line)
             except RunFileError as error:
                 self._progress.warn(str(error))
                 self.events.forget()

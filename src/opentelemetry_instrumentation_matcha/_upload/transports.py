@@ -23,11 +23,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from google.protobuf import json_format, message  # type: ignore[import-untyped]
 from google.rpc.error_details_pb2 import RetryInfo  # type: ignore[import-untyped]
 from google.rpc.status_pb2 import Status  # type: ignore[import-untyped]
-from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceResponse
-from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceResponse
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import (
+    ExportMetricsServiceRequest,
+    ExportMetricsServiceResponse,
+)
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import (
+    ExportTraceServiceRequest,
+    ExportTraceServiceResponse,
+)
 from opentelemetry.sdk.metrics.export import MetricsData
 
-from .encoding import Request
 from .exporters import Signal, without_credentials
 
 if TYPE_CHECKING:
@@ -124,12 +129,13 @@ class GrpcTransport(_Transport):
             raise LookupError("this version of the gRPC exporter hides its stub; use OTLP/HTTP, with --otlp")
         super().__init__(signal, exporter, stubs[0], "Export", success=None)
 
-    def send(self, request: Request) -> Receipt:
+    def send(self, request: bytes) -> Receipt:
         """Makes one attempt, and raises `DeliveryError` if it is not acknowledged."""
         import grpc  # type: ignore[import-untyped]
 
+        kind = ExportTraceServiceRequest if self._signal == "traces" else ExportMetricsServiceRequest
         try:
-            return _receipt(self._call(**self._options | {"request": request}))
+            return _receipt(self._call(**self._options | {"request": kind.FromString(request)}))
         except grpc.RpcError as error:
             raise _grpc_error(error) from error
         except ValueError as error:
@@ -172,12 +178,12 @@ class HttpTransport(_Transport):
         headers = requests.structures.CaseInsensitiveDict({**session.headers, **(self._options.get("headers") or {})})
         self._compress = _COMPRESSORS.get(str(headers.get("Content-Encoding")), bytes)
 
-    def send(self, request: Request) -> Receipt:
+    def send(self, request: bytes) -> Receipt:
         """Makes one attempt, and raises `DeliveryError` if it is not acknowledged."""
         import requests
 
         # Following a redirect would turn the POST into a GET, or take the headers to another host.
-        options = {"data": self._compress(request.SerializeToString()), "allow_redirects": False, "stream": True}
+        options = {"data": self._compress(request), "allow_redirects": False, "stream": True}
         try:
             with self._call(**self._options | options) as response:
                 body = _read_body(response)
