@@ -23,6 +23,7 @@ _COMMANDS = {
     "monitor": "Watch the power, energy and processes of every GPU, live",
     "diff": "Compare runs: two side by side, more as a sweep",
     "report": "Show where a run's energy went, in the terminal or as a web page",
+    "usage": "Add up the GPU-hours, energy, cost and carbon of many runs",
     "upload": "Send run files to an OTLP endpoint",
     "doctor": "Check that energy would be measured and delivered here",
     "skills": "Teach a coding agent to measure and reduce energy",

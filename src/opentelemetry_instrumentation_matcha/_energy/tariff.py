@@ -14,6 +14,11 @@ class Tariff(NamedTuple):
     co2_g_per_kwh: float | None = None
     pue: float | None = None  # the facility's energy for each joule of the equipment's
 
+    @classmethod
+    def first_known(cls, *tariffs: Tariff) -> Tariff:
+        """Return each factor from the first of the tariffs that has it."""
+        return cls(*(next((one for one in factors if one is not None), None) for factors in zip(*tariffs, strict=True)))
+
     def cost(self, joules: float | None) -> float | None:
         """Return the cost of some energy, or None if it or the price is unknown."""
         return self._apply(self.price_per_kwh, joules)

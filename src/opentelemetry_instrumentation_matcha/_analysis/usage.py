@@ -1,0 +1,312 @@
+"""Adds up the GPU-hours, energy, cost and carbon of many runs, by label, user, host, GPU model, run or date.
+
+A run is cut into *charges*, one for each GPU of each process in each day or month. Every charge goes to one row, so the
+rows add up to the total.
+"""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import date, datetime, time, timedelta
+from typing import NamedTuple
+
+from .._energy.tariff import Tariff
+from .missing import missing_from
+from .process import Gpu, Process
+from .runs import Run
+from .total import Interval, RunTotal
+
+BUILT_IN_KEYS = ("user", "host", "gpu", "run", "day", "month")
+DATE_KEYS = ("day", "month")
+LABEL_PREFIX = "label:"  # names a label, even one that is called like a built-in key
+# Where a key is looked for in the resource, if the run has no label of that name.
+_ATTRIBUTES = {
+    "user": ("slurm.job.user", "process.owner"),
+    "account": ("slurm.job.account",),
+    "partition": ("slurm.job.partition",),
+    "job_name": ("slurm.job.name", "k8s.job.name"),
+    "namespace": ("k8s.namespace.name",),
+    "pod": ("k8s.pod.name",),
+}
+_MOST_LABEL_NAMES = 100  # that are remembered, to suggest in place of a key that no run has
+
+Values = tuple[str | None, ...]
+"""A row's value for each key. None is for the runs that have none."""
+
+
+class Query(NamedTuple):
+    """What to add up. Times are in Unix seconds, and a factor is chosen as for a report."""
+
+    keys: Sequence[str] = ()
+    since: float = -math.inf
+    until: float = math.inf
+    given: Tariff = Tariff()
+    default: Tariff = Tariff()
+
+    @property
+    def cuts_a_minute(self) -> bool:
+        return any(math.isfinite(moment) and moment % 60 for moment in (self.since, self.until))
+
+
+class _Charge(NamedTuple):
+    """What one GPU used for one process, within one date."""
+
+    values: Values
+    gpu_key: str
+    interval: Interval
+    seconds: float  # of the interval, that no other process of the run has counted
+    energy_j: float | None
+    tariff: Tariff
+    is_lower_bound: bool
+    is_shared: bool
+
+
+@dataclass(slots=True)
+class Sums:
+    """The figures of one row, or of all. None is unknown."""
+
+    runs: int = 0
+    gpu_seconds: float = 0.0
+    energy_j: float | None = None
+    is_lower_bound: bool = False
+    # These are NaN once they lack the part of some energy.
+    _cost: float = 0.0
+    _co2_g: float = 0.0
+
+    @property
+    def cost(self) -> float | None:
+        return None if self.energy_j is None or math.isnan(self._cost) else self._cost
+
+    @property
+    def co2_g(self) -> float | None:
+        return None if self.energy_j is None or math.isnan(self._co2_g) else self._co2_g
+
+    def add(self, charge: _Charge, share: float) -> None:
+        """Add a share of a charge."""
+        self.gpu_seconds += charge.seconds * share
+        self.is_lower_bound |= charge.is_lower_bound
+        if charge.energy_j is not None:
+            joules = charge.energy_j * share
+            cost, co2_g = charge.tariff.cost(joules), charge.tariff.co2_g(joules)
+            self.energy_j = (self.energy_j or 0.0) + joules
+            self._cost += math.nan if cost is None else cost
+            self._co2_g += math.nan if co2_g is None else co2_g
+
+
+@dataclass
+class Usage:
+    """The rows, their total, and what a reader should know about the runs in them."""
+
+    query: Query
+    rows: dict[Values, Sums] = field(default_factory=lambda: collections.defaultdict(Sums))
+    total: Sums = field(default_factory=Sums)
+    simulated_runs: int = 0
+    shared_runs: int = 0  # which saw another job's processes on their GPUs
+    runs_without_price: int = 0
+    runs_without_carbon: int = 0
+    runs_without_energy: int = 0
+    shared_j: float = 0.0  # that several runs measured, and is left out so that it counts once
+    label_names: set[str] = field(default_factory=set)
+
+    @property
+    def unknown_keys(self) -> list[str]:
+        """The keys for which no run has a value."""
+        columns = zip(self.query.keys, zip(*self.rows, strict=True), strict=False)
+        return [key for key, values in columns if not any(values)]
+
+    def in_order(self) -> list[tuple[Values, Sums]]:
+        """Return the rows in the order of their values, with those that lack one last."""
+        return sorted(self.rows.items(), key=lambda row: [(value is None, value) for value in row[0]])
+
+
+def add_up(runs: Iterable[Run], query: Query) -> Usage:
+    """Add up some runs. Only the charges of those that shared a GPU are held in memory."""
+    usage = Usage(query)
+    shared: dict[str, list[_Charge]] = collections.defaultdict(list)
+    for run in runs:
+        if charges := list(_charges(run, query)):
+            _count_run(usage, run, charges)
+        for charge in charges:
+            if charge.is_shared:
+                shared[charge.gpu_key].append(charge)
+            else:
+                _add(usage, charge, 1.0)
+    for charges in shared.values():
+        for charge, share in zip(charges, _even_shares([charge.interval for charge in charges]), strict=True):
+            _add(usage, charge, share)
+            usage.shared_j += (charge.energy_j or 0.0) * (1 - share)
+    return usage
+
+
+def _add(usage: Usage, charge: _Charge, share: float) -> None:
+    usage.rows[charge.values].add(charge, share)
+    usage.total.add(charge, share)
+
+
+def _count_run(usage: Usage, run: Run, charges: Sequence[_Charge]) -> None:
+    for values in {charge.values for charge in charges}:
+        usage.rows[values].runs += 1
+    usage.total.runs += 1
+    tariffs = {charge.tariff for charge in charges if charge.energy_j is not None}
+    usage.runs_without_energy += not tariffs
+    usage.runs_without_price += any(tariff.price_per_kwh is None for tariff in tariffs)
+    usage.runs_without_carbon += any(tariff.co2_g_per_kwh is None for tariff in tariffs)
+    usage.simulated_runs += any(process.energy_source == "simulated" for process in run.processes)
+    usage.shared_runs += any(charge.is_shared for charge in charges)
+    if len(usage.label_names) < _MOST_LABEL_NAMES:
+        usage.label_names.update(run.processes[0].labels)
+
+
+def _even_shares(intervals: Sequence[Interval]) -> Iterator[float]:
+    """Yield the share that each interval keeps, if every moment is divided evenly among those that hold it."""
+    changes: dict[float, int] = collections.defaultdict(int)
+    for start, end in intervals:
+        changes[start] += 1
+        changes[end] -= 1
+    moments = sorted(changes)
+    holders = itertools.accumulate(changes[moment] for moment in moments)
+    lost = (
+        (end - start) * (1 - 1 / max(1, count))
+        for (start, end), count in zip(itertools.pairwise(moments), holders, strict=False)
+    )
+    lost_until = dict(zip(moments, itertools.accumulate(lost, initial=0.0), strict=True))
+    return (
+        1 - (lost_until[end] - lost_until[start]) / (end - start) if end > start else 1.0 for start, end in intervals
+    )
+
+
+# One run's charges
+
+
+def _charges(run: Run, query: Query) -> Iterator[_Charge]:
+    processes, total = run.processes, RunTotal(run.launches)
+    is_short = total.has_gaps or not total.finished or any(one.lowers_total for one in missing_from(run.attempts))
+    labels = {name: value for process in reversed(processes) for name, value in process.labels.items()}
+    resource = {name: value for process in reversed(processes) for name, value in process.resource.items()}
+    tariff = Tariff.first_known(*(process.tariff for process in processes), query.default)
+    counted: dict[str, list[Interval]] = collections.defaultdict(list)  # by GPU
+    reporters = (process for launch in run.launches for process in launch.reporters)
+    for process in sorted(reporters, key=_life_s, reverse=True):
+        # One run id may cover several commands, as in a Slurm script, so a process's own labels come first.
+        names = labels | process.labels, resource | process.resource
+        own_tariff = Tariff.first_known(query.given, process.tariff, tariff)
+        periods = list(_periods(process, query))
+        for gpu, gpu_j in _gpus(process, total.counted_j.get(process)):
+            for day, (start, end), share in periods:
+                moved_s = process.start - process.stamped_start
+                yield _Charge(
+                    tuple(_value(key, process, gpu, day, *names) or None for key in query.keys),
+                    gpu.key,
+                    (start, end),
+                    _uncovered_s(start + moved_s, end + moved_s, counted[gpu.key]) if gpu.key else 0.0,
+                    None if gpu_j is None else gpu_j * share,
+                    own_tariff,
+                    is_short or total.energy_j is None,
+                    process.is_shared,
+                )
+            bisect.insort(counted[gpu.key], (process.start, process.start + _life_s(process)))
+
+
+def _value(
+    key: str, process: Process, gpu: Gpu, day: date, labels: Mapping[str, str], resource: Mapping[str, str]
+) -> str | None:
+    match key:
+        case "host":
+            return process.hostname
+        case "gpu":
+            return gpu.name
+        case "run":
+            return process.run_id
+        case "day":
+            return day.isoformat()
+        case "month":
+            return f"{day:%Y-%m}"
+    if key.startswith(LABEL_PREFIX):
+        return labels.get(key.removeprefix(LABEL_PREFIX))
+    return labels.get(key) or next(filter(None, map(resource.get, (*_ATTRIBUTES.get(key, ()), key))), None)
+
+
+def _life_s(process: Process) -> float:
+    return process.total.duration_s if process.total else process.end - process.start
+
+
+def _gpus(process: Process, counted_j: float | None) -> list[tuple[Gpu, float | None]]:
+    """Return a process's GPUs, each with its part of what the process adds to the run's energy."""
+    if process.total:
+        weights = {index: gpu.energy_j for index, gpu in process.total.gpus.items()}
+    else:
+        columns = process.steps.gpu_energy_j.by_index()
+        weights = {index: math.fsum(filter(math.isfinite, column)) for index, column in columns.items()}
+    if counted_j and not any(weights.values()):
+        weights = dict.fromkeys(process.gpus or [0], 1.0)
+    whole = math.fsum(weights.values())
+    gpus = [
+        (
+            process.ever_listed.get(index) or Gpu(process.gpu_key(index), ""),
+            counted_j * weights[index] / whole if counted_j and weights.get(index) else None,
+        )
+        for index in process.gpus | weights
+    ]
+    return gpus or [(Gpu("", ""), None)]  # a run without a GPU is still a run
+
+
+def _uncovered_s(start: float, end: float, covered: Iterable[Interval]) -> float:
+    """Return how much of a stretch of time is in none of some sorted intervals."""
+    seconds = 0.0
+    for since, until in covered:
+        seconds += max(0.0, min(since, end) - start)
+        start = max(start, until)
+    return seconds + max(0.0, end - start)
+
+
+# Dates
+
+
+def _periods(process: Process, query: Query) -> Iterator[tuple[date, Interval, float]]:
+    """Cut a process's life at the query's dates. Yield each piece's first day, its times and its share of energy."""
+    born = process.stamped_start
+    died = born + _life_s(process)
+    start, last = max(born, query.since), min(died, query.until)
+    if start > last or (start == last and (born < died or start == query.until)):
+        return
+    before = _share_after(process, start - born) if start > born else 0.0
+    while True:
+        day = date.fromtimestamp(start)
+        end = min(last, _next_date(day, query.keys))
+        until = max(before, _share_after(process, end - born)) if end < died else 1.0
+        yield day, (start, end), until - before
+        if end == last:
+            return
+        start, before = end, until
+
+
+def _next_date(day: date, keys: Sequence[str]) -> float:
+    """Return when the next row's day or month begins, in the local time zone."""
+    if "day" in keys:
+        return datetime.combine(day + timedelta(1), time()).timestamp()
+    if "month" in keys:
+        return datetime(day.year + day.month // 12, day.month % 12 + 1, 1).timestamp()
+    return math.inf
+
+
+def _share_after(process: Process, seconds: float) -> float:
+    """Return the share of its energy that a process had used, so many seconds into its life."""
+    moment, log = process.start + seconds, process.steps
+    if len(process.running_s) > process.finished:
+        return process.share_until(moment) if process.total and process.total.energy_j else 0.0
+    # Without running totals, each step has its own energy, and what is left is spread over the time outside them.
+    steps_j = steps_s = done_j = done_s = 0.0
+    for end, step_s, joules in zip(log.ends, log.seconds, log.energy_j, strict=True):
+        if joules >= 0:
+            done = min(1.0, max(0.0, 1 - (end - moment) / step_s)) if step_s else end <= moment
+            steps_j, steps_s = steps_j + joules, steps_s + step_s
+            done_j, done_s = done_j + joules * done, done_s + step_s * done
+    rest_j = max(0.0, ((process.total and process.total.energy_j) or 0.0) - steps_j)
+    outside_s = _life_s(process) - steps_s
+    rest_done = min(1.0, max(0.0, seconds - done_s) / outside_s) if outside_s > 0 else seconds / _life_s(process)
+    return (done_j + rest_j * rest_done) / (steps_j + rest_j) if steps_j + rest_j else 0.0
