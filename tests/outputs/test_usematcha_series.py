@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support.jobs import BRIEF, MATCHA, ROOT, eventually, free_port
+from support.jobs import BRIEF, INSTRUMENT, MATCHA, ROOT, eventually, free_port
 
 parser = pytest.importorskip("prometheus_client.parser")
 
@@ -139,3 +139,60 @@ def test_a_real_prometheus_takes_any_label_and_answers_the_manuals_queries(jobs)
     assert query('matcha_train_step_energy_joules_count{matcha_label_le="y"} > 0')
     documented = re.findall(r"```promql\n(.*?)```", Path(ROOT, "docs/collectors.md").read_text(), re.DOTALL)
     assert [float(query(promql)[0]["value"][1]) > 0 for promql in documented] == [True, True]
+
+
+STEPS_THEN_WAITS = """
+    import sys, time
+    from opentelemetry import trace
+    import opentelemetry_instrumentation_matcha as matcha
+    for step in range(1, 9):
+        with trace.get_tracer("job").start_as_current_span("step"):
+            time.sleep(0.1)
+            matcha.record(reward=step)
+        print(f"step {4 * step} loss: 0.5", flush=True)
+    trace.get_tracer_provider().force_flush()
+    sys.stdin.read()
+"""
+
+
+def by_name(text):
+    return {sample.name.removeprefix("matcha_"): sample.value for sample in samples(text)}
+
+
+def test_a_job_whose_steps_are_unknown_has_no_series_of_them(jobs):
+    jobs.with_gpus(300)
+    job = jobs.start(MATCHA, "run", "--prometheus=127.0.0.1:0", "cat")
+    url = job.stderr.readline().split()[-1]
+    eventually(lambda: "matcha_power_watts" in get(url))
+    assert not [name for name in by_name(get(url)) if "step" in name]
+
+
+@pytest.mark.parametrize("verb", ["run", "wrap"])
+def test_the_steps_of_an_instrumented_jobs_ranks_are_served_once_with_every_gpu(jobs, verb):
+    jobs.with_gpus(300, 200)
+    rank = f"WORLD_SIZE=2 RANK=$r LOCAL_RANK=$r {INSTRUMENT} {sys.executable} {jobs.script(STEPS_THEN_WAITS)}"
+    script = f"exec 3<&0; for r in 0 1; do CUDA_VISIBLE_DEVICES=$r {rank} <&3 & done; wait"
+    quiet = {f"OTEL_{signal}_EXPORTER": "none" for signal in ("TRACES", "METRICS", "LOGS")}
+    job = jobs.start(MATCHA, verb, "--prometheus=127.0.0.1:0", "sh", "-c", script, **quiet)
+    url = job.stderr.readline().split()[-1]
+
+    def has_both_ranks():
+        text = get(url)
+        return by_name(text).get("step_number") == 8 and text.count("matcha_step_gpu_energy_joules{") == 2
+
+    eventually(has_both_ranks)
+    value = by_name(get(url))
+    assert (value["steps_total"], value["metric_reward"]) == (8, 8)
+    assert value["step_avg_power_watts"] == pytest.approx(500, rel=BRIEF)
+    assert "session_energy_joules_total" in value
+
+
+def test_the_last_export_has_the_steps_of_processes_that_ran_in_turn(jobs):
+    jobs.with_gpus(300)
+    once = f"{INSTRUMENT} {sys.executable} {jobs.script(STEPS_THEN_WAITS)} </dev/null"
+    jobs.run(MATCHA, "wrap", f"--otlp={jobs.got.endpoint}", "--output=run.jsonl", "sh", "-c", f"{once}; {once}")
+    steps = jobs.records("step")
+    assert jobs.got.last_points("matcha_steps_total")[0].value == len(steps) == 16
+    assert jobs.got.last_points("matcha_session_energy_joules_total")[0].value == pytest.approx(
+        sum(step["energy_j"] for step in steps), abs=0.1
+    )

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from .._devices.base import Backend
-from .._job.notices import send_notice
 from .._job.process import JobProcess, Role
 from .._log import Contained
 from .._meter.accounts import RunTotals
@@ -21,6 +20,7 @@ from .._outputs.pipeline import MeasuredRun, Pipeline, RunAttributes
 from .._outputs.run_file import ProcessDescription, RunFileOutput
 from .._outputs.span_queue import SpanQueue
 from .._outputs.spans import SpanOutput
+from .._outputs.step_progress import ProgressOutput
 from .._outputs.summary import SummaryOutput
 from .._records.destination import Destination
 from .._semconv import RUN_ID
@@ -81,8 +81,6 @@ class Run:
         self.optimizer_steps = OptimizerSteps(self.tracker)
         if not settings.auto_steps:  # the optimizer may still be watched for its phase
             self.tracker.mute_optimizer()
-        if process.role is Role.DESCENDANT:
-            meter.on_pass.append(self._tell_owner_of_steps)
 
         self.attributes = RunAttributes(process, devices)
         self.span_queue = SpanQueue(meter, providers.have_room)
@@ -94,6 +92,8 @@ class Run:
         self.pipeline.outputs += [output for output in (self.spans, self._kernels) if output]
         if destination := process.output or stream:
             self.once_identified(lambda: self._open_file(destination))
+        if process.role is Role.DESCENDANT:
+            self._tell_owner_of_steps()
         if settings.summary:
             self.pipeline.outputs.append(SummaryOutput(process, command, clock, settings.tariff))
         if settings.flush_on_sigterm and isinstance(clock, SystemClock) and not process.is_wrapper:
@@ -201,11 +201,11 @@ class Run:
             return bool(totals.measurement.gpus)
         return self.tracker.has_stepped or self.has_session or totals.saw_activity or self.process.only_starts_the_job
 
-    def _tell_owner_of_steps(self, now: float, flushing: bool) -> None:
-        """So that `matcha wrap` does not count the same steps again from the log."""
-        if self.tracker.has_stepped:
-            self.meter.on_pass.remove(self._tell_owner_of_steps)
-            send_notice(self.process, "steps")
+    def _tell_owner_of_steps(self) -> None:
+        """So that `matcha run` can serve them, and `matcha wrap` does not count them again from the log."""
+        progress = ProgressOutput(self.process, self.meter, self.pipeline, self.attributes)
+        self.pipeline.outputs.append(progress)
+        self.meter.on_pass.append(lambda now, flushing: progress.send() if self.tracker.has_stepped else None)
 
 
 def _boundaries(setting: str, clock: Clock, devices: JobDevices) -> Boundaries:
