@@ -4,7 +4,9 @@ import importlib.util
 import os
 import re
 import shutil
+import signal
 import sys
+import time
 
 import pytest
 
@@ -145,6 +147,19 @@ def test_open_mpi_inside_slurm(jobs, mpirun):
     assert lines.keys() == {"rank:0", "rank:1", "scope:job ranks:2"}
     assert lines["scope:job ranks:2"] == pytest.approx(lines["rank:0"] + lines["rank:1"], abs=1)
     assert not list((jobs.folder / "runs").glob(".*"))
+
+
+@pytest.mark.usefixtures("preloaded_sdk")
+def test_an_mpi_rank_leaves_the_others_time_to_save_after_sigterm(jobs):
+    jobs.with_gpus(300)
+    script = jobs.script(TRAIN + "print(flush=True); input()")
+    rank = jobs.start(INSTRUMENT, jobs.python, script, PMIX_NAMESPACE=jobs.run_id)
+    rank.stdout.readline()
+    signalled_at = time.monotonic()
+    rank.terminate()
+    assert rank.wait(120) == -signal.SIGTERM
+    assert time.monotonic() - signalled_at > 0.8
+    assert len(jobs.got.spans("train.run")) == 1
 
 
 def test_matcha_run_after_mpirun(jobs, mpirun):

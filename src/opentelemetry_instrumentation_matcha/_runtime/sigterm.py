@@ -21,6 +21,7 @@ from collections.abc import Callable
 from signal import SIGTERM
 from typing import Any
 
+from .._job.launchers import mpi_job
 from .._log import Contained
 from .._meter.clock import Clock, Task
 from .._patches import Patches
@@ -29,6 +30,8 @@ from .sigaction import IS_AVAILABLE, SA_RESTART, SA_SIGINFO, Action, address_of,
 
 _POLL_S = 0.1  # how long the job may outrun the signal; each look takes the GIL from it
 _MOST_DELAY_S = 2.7  # with the poll and the process's teardown, under 3 s
+# mpirun kills all ranks outright when one has died, and Open MPI's after 1 s in any case. This lets the others save.
+_LEAST_DELAY_UNDER_MPI_S = 0.8
 _REPORT_S = 0.15  # kept from that for saying what was not delivered
 _PAUSE_S, _BETWEEN_PAUSES_S = 0.4, 0.002  # in between, the main thread can let go of a lock that we need
 _SWITCH_INTERVAL_S = 1e-4  # so that the job's busy threads hand us the GIL 50 times sooner than usual
@@ -84,6 +87,7 @@ class SigtermWatch:
                 self._task.stop()
                 self._remove()
                 if self._has_arrived:
+                    time.sleep(max(self._earliest_death - time.monotonic(), 0))
                     _die()
                 self._reset()
 
@@ -95,6 +99,7 @@ class SigtermWatch:
     def _reset(self) -> None:
         self._patches.undo()
         self._task = self._save = None
+        self._earliest_death = 0.0
         self._has_arrived = self._follows_senders = False
         self._lock = threading.RLock()  # on the action; re-entrant, since the job's handlers may change it
         self._saving = threading.RLock()  # taken for good, by the exit or by the signal
@@ -165,6 +170,7 @@ class SigtermWatch:
             return
         try:
             deadline = time.monotonic() + _MOST_DELAY_S
+            self._earliest_death = time.monotonic() + _LEAST_DELAY_UNDER_MPI_S if mpi_job(os.environ) else 0.0
             sys.setswitchinterval(_SWITCH_INTERVAL_S)
             saver = threading.Thread(target=self._save_and_die, args=[deadline], name="matcha-save", daemon=True)
             with contextlib.suppress(RuntimeError):  # Python 3.12 starts none during the exit, which saves the run
