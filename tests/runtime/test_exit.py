@@ -6,7 +6,8 @@ That the wait is cut shows in the line: an exporter left to its retries would pr
 import re
 import sys
 import threading
-from signal import SIG_DFL, SIGINT, SIGTERM
+import time
+from signal import SIG_DFL, SIGCONT, SIGINT, SIGSTOP, SIGTERM
 from signal import signal as set_handler
 
 import pytest
@@ -131,6 +132,20 @@ def test_a_backlog_is_waited_for_while_it_moves(jobs, protocol):
     with Collector(protocol, answer=lambda signal, number: 0.6) as collector:
         job = jobs.instrumented(f"{WORK}\n    work(59, 2)", OTEL_BSP_MAX_EXPORT_BATCH_SIZE="10", **collector.env)
     assert (job.stderr, collector.accepted) == ("", {"traces": 60, "metrics": 1, "logs": 2})
+
+
+def test_a_suspension_during_the_exit_is_not_blamed_on_the_collector(jobs):
+    def suspend(signal, number):
+        if signal == "traces":
+            time.sleep(0.7)  # by when the job is waiting for this answer
+            job.send_signal(SIGSTOP)
+            time.sleep(3)
+            job.send_signal(SIGCONT)
+        return 0.3
+
+    with Collector(HTTP, answer=suspend) as collector:
+        job = jobs.start(INSTRUMENT, sys.executable, jobs.script(f"{WORK}\n    work(5)"), **collector.env)
+        assert jobs.finish(job).stderr == ""
 
 
 def test_what_we_hold_at_the_exit_does_not_overflow_the_queue(jobs):

@@ -26,6 +26,7 @@ from .. import _sdk_internals
 from .._job.notices import Notices, send_notice
 from .._job.process import JobProcess
 from .._log import Contained, warn_once
+from .._meter.clock import SystemClock
 from . import interrupts
 from .exporter_watch import ExporterWatch
 from .sigterm import sigterm
@@ -41,6 +42,7 @@ _POLL_S = 0.01
 _NO_ANSWER = "no answer in time"
 _ITEMS = {"traces": "span", "logs": "log record"}
 
+_pauses = SystemClock().pauses
 _exiting = Contained("waiting for the last exports")
 
 
@@ -121,7 +123,7 @@ class LastExports:
             self.begin()
             if self._has_ended:
                 return
-            self._spent_s = min(time.monotonic() - self._began, _MOST_FOR_SETTLING_S)
+            self._spent_s = min(_ran_s(self._began), _MOST_FOR_SETTLING_S)
             self._last_call = _LastCall(self._end)
             for watch in self._watches:
                 if thread := watch.parts.thread():
@@ -133,7 +135,7 @@ class LastExports:
         self._is_told_to_stop = is_told_to_stop
         self._has_ended, began, calls = True, time.monotonic(), []
         with interrupts.ignored(), _exiting:
-            self._spent_s = min(began - self._began, _MOST_FOR_SETTLING_S)
+            self._spent_s = min(_ran_s(self._began), _MOST_FOR_SETTLING_S)
             for provider, signal in list(self._providers.items()):
                 for processor in _sdk_internals.processors_of(provider, signal) or [provider]:
                     if watch := self._watch_of(processor):  # which may be stuck on a lock that it inherited
@@ -176,15 +178,18 @@ class LastExports:
         watch.is_closing, began = True, time.monotonic()
         most_s += _OVERFLOW_WAIT_S if watch.overflow else 0
         is_limited = not (heeds_timeouts and watch.was_asked_to_wait(longer_than_s=_BUDGET_S))
-        while thread.is_alive() and (now := time.monotonic()) < began + most_s:
-            if is_limited and now > self._deadline(watch, began):
+        # Time in which the process was suspended is not the collector's fault.
+        while thread.is_alive() and _pauses.ago(most_s, now := time.monotonic()) < began:
+            paused_s = _pauses.within(watch.unanswered_since or now, now)
+            if is_limited and now - paused_s > self._deadline(watch, began):
                 break
             # Not at once: the signal that ended the job can reach us late, and must not cost it its last data.
             if now > self._began + _BUDGET_S and self._is_told_to_stop():
                 break
             threading.Thread.join(thread, _POLL_S)
+            _pauses.note(now + _POLL_S)
         if since := watch.unanswered_since:
-            self._spent_s += time.monotonic() - max(began, since)
+            self._spent_s += _ran_s(max(began, since))
         if watch.parts.batch:
             count = max(watch.undelivered, 0)
         else:  # a reader's shutdown returns at its own timeout, and leaves the export under way
@@ -245,6 +250,11 @@ class _LastCall(logging.Handler):
         with _exiting:
             self._call()
         super().close()
+
+
+def _ran_s(since: float) -> float:
+    now = time.monotonic()
+    return now - since - _pauses.within(since, now)
 
 
 def _call(method: Callable[[], object]) -> None:
