@@ -116,14 +116,15 @@ class _Session:
         self._own_steps = OwnSteps(run.process, series.follow if series else None)
         self._log: JobLog | None = None
         self._output: OutputRelay | None = None
-        if parser:
-            self._read_output(parser)
+        self._parser = parser
 
     def run(self, environment: Mapping[str, str]) -> int:
         """Runs the job to its end, finishes the run, and gives the job's status."""
-        output = self._output
         with Contained("starting"):
             self._runtime.start(self._telemetry.tracer_provider, self._telemetry.meter_provider)
+        if self._parser:  # only now: its first step starts the run file, whose first record names the run's span
+            self._read_output(self._parser)
+        output = self._output
         environment = dict(environment)
         self._runtime.run.process.add_to_environment(environment, self._runtime.run.spans.traceparent)
         self._signals.expect_child()
