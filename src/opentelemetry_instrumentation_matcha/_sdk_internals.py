@@ -110,11 +110,12 @@ def forget_recorded(instruments: Iterable[Any]) -> None:
                 storage._instrument_view_instrument_matches.pop(instrument, None)
 
 
-def configure_sdk(distro_version: str) -> None:
+def configure_sdk(distro_version: str, resource: dict[str, str]) -> None:
     """Set up the SDK from the standard variables, with the class that it offers to distros."""
     from opentelemetry.sdk._configuration import _OTelSDKConfigurator
 
-    _OTelSDKConfigurator().configure(auto_instrumentation_version=distro_version)  # type: ignore[no-untyped-call]
+    configurator = _OTelSDKConfigurator()  # type: ignore[no-untyped-call]
+    configurator.configure(auto_instrumentation_version=distro_version, resource_attributes=resource)
 
 
 def loader_entry_points(group: str) -> Iterable[Any]:

@@ -49,6 +49,9 @@ ENERGY_PER_STEP_J = "matcha.energy_per_step_j"
 WARMUP = "matcha.warmup"
 TOKENS = "matcha.tokens"
 ENERGY_PER_TOKEN_J = "matcha.energy_per_token_j"
+TOKEN_KIND = "matcha.token_kind"
+SAMPLES = "matcha.samples"
+ENERGY_PER_SAMPLE_J = "matcha.energy_per_sample_j"
 COST = "matcha.cost"
 CO2_G = "matcha.co2_g"
 KERNEL_NAME = "matcha.kernel.name"
@@ -65,8 +68,18 @@ LABEL_PREFIX = "matcha.label."
 # An attribute of step spans, and a gauge
 TRAIN_METRIC_PREFIX = "matcha.train.metric."
 
-# Attributes of metrics
+# Attributes of the resource. The conventions have none for Slurm, so these are named as they name a Kubernetes job's.
 HOST_NAME = "host.name"
+PROCESS_OWNER = "process.owner"
+SLURM_ACCOUNT = "slurm.job.account"
+SLURM_USER = "slurm.job.user"
+SLURM_PARTITION = "slurm.job.partition"
+SLURM_JOB_NAME = "slurm.job.name"
+K8S_NAMESPACE = "k8s.namespace.name"
+K8S_POD = "k8s.pod.name"
+_OF_SCHEDULER = (SLURM_ACCOUNT, SLURM_USER, SLURM_PARTITION, SLURM_JOB_NAME, K8S_NAMESPACE, K8S_POD)
+
+# Attributes of metrics
 HW_ID = "hw.id"
 HW_TYPE = "hw.type"
 HW_NAME = "hw.name"
@@ -87,6 +100,7 @@ HW_POWER = "hw.power"
 HW_TEMPERATURE = "hw.temperature"
 HW_STATUS = "hw.status"
 HW_ERRORS = "hw.errors"
+GPU_TIME = "matcha.gpu.time"
 GPU_UTILIZATION = "hw.gpu.utilization"
 GPU_MEMORY_USAGE = "hw.gpu.memory.usage"
 GPU_MEMORY_LIMIT = "hw.gpu.memory.limit"
@@ -101,6 +115,7 @@ STEP_ENERGY = "matcha.train.step.energy"
 STEP_DURATION = "matcha.train.step.duration"
 PHASE_ENERGY = "matcha.train.phase.energy"
 TRAIN_TOKENS = "matcha.train.tokens"
+TRAIN_SAMPLES = "matcha.train.samples"
 SAMPLER_ERRORS = "matcha.sampler.errors"
 DROPPED = "matcha.dropped"
 
@@ -146,6 +161,7 @@ METRICS = {
     HW_TEMPERATURE: Metric("gauge", "Cel", "Temperature of the die"),
     HW_STATUS: Metric("up_down_counter", "1", "1 for the state that the GPU is in, 0 for the others"),
     HW_ERRORS: Metric("counter", "{error}", "Memory errors since the run began"),
+    GPU_TIME: Metric("counter", "s", "Time for which the run has had the GPU, busy or not"),
     GPU_UTILIZATION: Metric("gauge", "1", "Fraction of the time that a kernel was running"),
     GPU_MEMORY_USAGE: Metric("up_down_counter", "By", "Memory in use"),
     GPU_MEMORY_LIMIT: Metric("up_down_counter", "By", "Memory fitted"),
@@ -160,6 +176,7 @@ METRICS = {
     STEP_ENERGY: Metric("histogram", "J", "GPU energy of a step", _buckets(-1, 6)),
     STEP_DURATION: Metric("histogram", "s", "Duration of a step", _buckets(-3, 3)),
     TRAIN_TOKENS: Metric("counter", "{token}", "Tokens that the job has recorded"),
+    TRAIN_SAMPLES: Metric("counter", "{sample}", "Samples that the job has trained on"),
     PHASE_ENERGY: Metric("counter", "J", "GPU energy of the steps, by phase"),
     DROPPED: Metric("counter", "{item}", "Items left out under load"),
 }
@@ -169,6 +186,16 @@ LOGGED_VALUE = Metric("gauge", "", "As the job last logged it")  # each of those
 def known(attributes: Mapping[str, Any]) -> Attributes:
     """Leave out the attributes whose value is None, since what is unknown is absent."""
     return {name: value for name, value in attributes.items() if value is not None}
+
+
+def of_scheduler(resource: Mapping[str, Any]) -> dict[str, str]:
+    """Pick what a resource says of the job's place in Slurm or Kubernetes."""
+    return {name: str(resource[name]) for name in _OF_SCHEDULER if name in resource}
+
+
+def point_attributes(resource: Mapping[str, Any]) -> Attributes:
+    """Pick what every metric point repeats of its resource, since Prometheus keeps that apart from the series."""
+    return known({HOST_NAME: resource.get(HOST_NAME), **of_scheduler(resource)})
 
 
 def kernel_attributes(name: str, count: int, total_us: float, joules: float | None, source: str | None) -> Attributes:

@@ -24,6 +24,7 @@ def test_device_metrics_follow_the_semantic_conventions(bench):
         "hw.energy": ("counter", "J", pytest.approx(4550, rel=0.03)),
         "hw.power": ("gauge", "W", pytest.approx(500, rel=0.01)),
         "hw.temperature": ("gauge", "Cel", 61),
+        "matcha.gpu.time": ("counter", "s", pytest.approx(9.1, abs=0.5)),
         "hw.status": ("updown", "1", 1),
         "hw.errors": ("counter", "{error}", 0),
         "hw.gpu.utilization": ("gauge", "1", 0.9),

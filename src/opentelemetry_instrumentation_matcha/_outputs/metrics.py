@@ -16,6 +16,7 @@ from opentelemetry.metrics import CallbackOptions, MeterProvider, Observation
 
 from .. import _sdk_internals
 from .. import _semconv as names
+from .._job.resource import scheduler_attributes
 from .._meter.accounts import DeviceReport, Health
 from .._meter.meter import Meter
 from .._records.value_names import gauge_name
@@ -44,13 +45,11 @@ class MetricOutput(Output):
     def __init__(self, provider: MeterProvider) -> None:
         self._scope = provider.get_meter(names.SCOPE, __version__)
         self._forks_look_alike = not _sdk_internals.renews_resource_after_fork(provider)
-        # On every point, because Prometheus keeps a resource's attributes apart from its series.
-        host = _sdk_internals.resource_attributes(provider).get(names.HOST_NAME) or socket.gethostname()
-        self._host: Attributes = {names.HOST_NAME: host}
-        self._origin = self._host
-        self._gauges: dict[
-            str, str
-        ] = {}  # the name of the value that each shows, which a later run may spell otherwise
+        resource = _sdk_internals.resource_attributes(provider)
+        host = resource.get(names.HOST_NAME) or socket.gethostname()
+        self._place = names.point_attributes({**scheduler_attributes(), **resource, names.HOST_NAME: host})
+        self._origin = self._place
+        self._gauges: dict[str, str] = {}  # the value that each shows, whose name a later run may spell otherwise
         self._phases_j: dict[tuple[tuple[str, Any], ...], dict[str, float]] = {}
         # The last totals of the process's other runs, each with when they may be forgotten.
         self._ended: dict[str, deque[tuple[float, _Totals]]] = {n: deque(maxlen=_MOST_ENDED_RUNS) for n in _COUNTERS}
@@ -59,6 +58,7 @@ class MetricOutput(Output):
         self._step_energy = self._create(names.STEP_ENERGY)
         self._step_duration = self._create(names.STEP_DURATION)
         self._tokens = self._create(names.TRAIN_TOKENS)
+        self._samples = self._create(names.TRAIN_SAMPLES)
         # Observable, because the SDK takes as long to count a phase as we do to measure it.
         self._observe(names.PHASE_ENERGY, METRICS[names.PHASE_ENERGY], self._phase_points)
         for name in _READINGS:
@@ -92,16 +92,16 @@ class MetricOutput(Output):
                 if self._has_several_readers or totals[name] != self._collected.get(name):
                     ended.append((meter.clock.now() + _ENDED_RUN_LIFE_S * self._has_several_readers, totals[name]))
         counting = names.counting_attributes(attributes.attempt, meter.wall.unix_ns(meter.devices.began))
-        return _Readings(meter, attributes.of_run | self._host | counting, {})
+        return _Readings(meter, attributes.of_run | self._place | counting, {})
 
     def _forget_parent(self) -> None:
         """Start from zero in a forked child, which would otherwise export its parent's points again."""
-        _sdk_internals.forget_recorded([self._step_energy, self._step_duration, self._tokens])
+        _sdk_internals.forget_recorded([self._step_energy, self._step_duration, self._tokens, self._samples])
         self._phases_j = {}
         for ended in self._ended.values():
             ended.clear()
         if self._forks_look_alike:
-            self._origin = self._host | {names.PROCESS_PID: os.getpid()}
+            self._origin = self._place | {names.PROCESS_PID: os.getpid()}
 
     def add_span(self, span: MeasuredSpan) -> None:
         if not span.steps or span.steps.is_warmup:
@@ -179,6 +179,9 @@ class _Readings(NamedTuple):
         if name == names.DROPPED:
             for reason, count in meter.dropped.items() if meter.started else ():
                 yield count, self.attributes | {names.REASON: reason}
+        elif name == names.GPU_TIME:
+            for gpu in () if meter.reports_are_provisional else meter.run.reports:
+                yield max(0.0, gpu.energy_until - meter.run.began), self.attributes | _device_attributes(gpu)
         elif not meter.reports_are_provisional:
             gpus, now = meter.run.reports, meter.clock.now()
             for report in gpus + meter.run.host_reports if name in (names.HW_ENERGY, names.HW_POWER) else gpus:
@@ -250,5 +253,5 @@ _DEVICE_POINTS: dict[str, Callable[[DeviceReport, Sequence[DeviceReport]], _Poin
     names.GPU_POWER_DEVIATION: _power_deviation,
     names.SAMPLER_ERRORS: lambda gpu, _: _one(gpu.failed_reads),
 }
-_READINGS = (*_DEVICE_POINTS, names.DROPPED)
+_READINGS = (*_DEVICE_POINTS, names.GPU_TIME, names.DROPPED)
 _COUNTERS = tuple(name for name in _READINGS if METRICS[name].kind == "counter")

@@ -13,6 +13,7 @@ from opentelemetry import trace
 from opentelemetry.instrumentation.distro import BaseDistro
 
 from .. import _sdk_internals
+from .._job.resource import scheduler_attributes
 from .._log import warn_once
 
 _DEFAULTS = {
@@ -47,7 +48,7 @@ def configure_sdk() -> None:
         return
     from opentelemetry.instrumentation.version import __version__
 
-    _sdk_internals.configure_sdk(__version__)
+    _sdk_internals.configure_sdk(__version__, scheduler_attributes())
 
 
 def _others(kind: str) -> bool:

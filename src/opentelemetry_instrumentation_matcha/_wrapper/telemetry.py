@@ -14,6 +14,7 @@ from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 
 from .. import _semconv as names
+from .._job.resource import scheduler_attributes
 from .._log import warn_once
 from .._messages import printable
 from .._records.redact import redact_text
@@ -125,4 +126,4 @@ def _make_exporters(signal: exporters.Signal) -> list[Any]:
 def _resource(attributes: Mapping[str, str]) -> Resource:
     """Makes the resource. OTEL_SERVICE_NAME and OTEL_RESOURCE_ATTRIBUTES override our attributes."""
     ours = {"service.name": "matcha", "service.version": __version__, "host.name": socket.gethostname(), **attributes}
-    return Resource.create(ours).merge(OTELResourceDetector().detect())
+    return Resource.create(scheduler_attributes() | ours).merge(OTELResourceDetector().detect())
