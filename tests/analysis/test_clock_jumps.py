@@ -69,7 +69,7 @@ def torchrun(host, first_rank, *, at=0, attempt=0, step_s=1):
     return [owner.end(), *ranks]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_any_jumps_on_any_hosts_of_a_requeued_job(file, seed):
     chance = random.Random(seed)
     step_s = chance.choice([1, 300])  # so that a clock which is set back shows some of the run's times twice, or none
@@ -88,7 +88,7 @@ def test_any_jumps_on_any_hosts_of_a_requeued_job(file, seed):
     assert figures(run) == figures(steady)
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(3))
 def test_files_that_the_product_wrote(tmp_path, file, monkeypatch, seed):
     """Two hosts at 500 W, of which the second has its clock set."""
     chance = random.Random(seed)

@@ -133,6 +133,12 @@ def test_the_file_of_a_task_that_reports_its_own_gpu(file):
     assert "ranks 1 to 2" in run["missing_records"][0]["text"]
 
 
+def test_a_launcher_whose_records_end_as_the_steps_begin_shows_no_idle_gpu(file):
+    owner = Recording().spend(70).energy(lambda _: {"utilization": 0.0})
+    (run,) = runs_in(write(file, owner, Recording(at=1, rank=0, owner=owner).steps(30, 500)))
+    assert run["findings"] == []
+
+
 def test_the_launcher_s_file(file):
     (run,) = runs_in(write(file, *torchrun()[1:]))
     assert (missing(run), run["total_energy_j"], run["total_is_lower_bound"]) == (["owner"], 45000, True)

@@ -82,19 +82,21 @@ def _steps_taken(process: Process) -> float:
 
 
 def _ranks(attempts: Sequence[Attempt]) -> Iterator[Missing]:
-    """A rank that is no owner writes nothing until it has steps, so only attempts that got that far are judged."""
     for attempt in attempts:
         ranked = {process: process.rank for process in attempt.processes if process.rank is not None}
         size = min((process.world_size or 0 for process in ranked), default=0)
-        gaps = list(filter(None, _gaps(sorted({*ranked.values(), size}), first=0)))
-        if gaps and any(process.is_owner or process.steps.total > 1 for process in ranked):
-            yield Missing("ranks", gaps, lowers_total=not _is_measured_anyway(attempt.launch, ranked))
+        if not (gaps := list(filter(None, _gaps(sorted({*ranked.values(), size}), first=0)))):
+            continue
+        # A rank that is no owner writes nothing until it has steps, so one that was killed early may have no records.
+        has_ended = attempt.is_last_of_launch and not attempt.launch.was_cut_short
+        if has_ended or any(one.is_owner or one.steps.end - one.steps.start > _RANK_SPREAD_S for one in ranked):
+            yield Missing("ranks", gaps, lowers_total=_spare_gpus(attempt.launch, ranked) < sum(map(len, gaps)))
 
 
-def _is_measured_anyway(launch: Launch, ranked: Iterable[Process]) -> bool:
-    """Say whether launchers measured GPUs that the ranks in hand did not use, which are then the missing ranks'."""
-    used = {gpu.key for process in ranked for gpu in process.gpus.values()}
-    return any(gpu.key not in used for owner in launch.reporters for gpu in owner.gpus.values())
+def _spare_gpus(launch: Launch, ranks: Iterable[Process]) -> int:
+    """Count the GPUs that launchers measured and the ranks in hand did not use, which may be the missing ranks'."""
+    measured = {gpu.key for owner in launch.reporters for gpu in owner.gpus.values()}
+    return len(measured - {gpu.key for rank in ranks for gpu in rank.gpus.values()})
 
 
 def _gaps(numbers: Sequence[int], first: int) -> list[range]:

@@ -163,6 +163,8 @@ def _outside_steps(report: Report) -> Iterator[Finding]:
     run = report.run
     if not run.split or not run.total_energy_j or run.total_has_gaps:  # unmeasured steps look like none
         return
+    if run.steps.total_j > run.total_energy_j:  # its total ends before its steps do
+        return
     expected_j = report.warmup_j
     for last, end in report.unwritten:
         expected_j += report.joules_until(min(last + _UNWRITTEN_S, end)) - report.joules_until(last)

@@ -35,7 +35,8 @@ class Readings:
             for use in state.utilization[bisect.bisect_left(state.times, start) : bisect.bisect_right(state.times, end)]
         ]
         self.utilization = statistics.fmean(uses) if uses else None
-        self.idle_share = sum(use < IDLE_UTILIZATION for use in uses) / len(uses) if uses else None
+        # A single reading may be of the moment before the work began.
+        self.idle_share = sum(use < IDLE_UTILIZATION for use in uses) / len(uses) if len(uses) > 1 else None
         temperatures = [state.max_temperature_c for state in states if state.max_temperature_c is not None]
         self.max_temperature_c = max(temperatures, default=None)
         self.power_limit_w = next((state.power_limit_w for state in reversed(states) if state.power_limit_w), None)
