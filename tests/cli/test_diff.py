@@ -109,6 +109,12 @@ def test_what_is_unknown_or_simulated_says_so(diff, files):
     assert "candidate: its energy is simulated" in result.out
 
 
+def test_wide_characters_keep_the_columns_in_line(diff, files):
+    out = diff(*files(*(stepping(50, 60, {"损失": 1, "loss": 1}) for _ in range(2)))).out
+    assert f"  损失{' ' * 16}1.000" in out
+    assert f"  loss{' ' * 16}1.000" in out
+
+
 def test_json(diff, files):
     runs = stepping(50, 60), stepping(40, 60, {"lr": 3e-9}, labels={"k": "v"})
     baseline, candidate = json.loads(diff("--json", *files(*runs)).out)["runs"]

@@ -103,9 +103,9 @@ def test_a_long_line_is_thinned_and_keeps_its_spike(tmp_path):
     assert max(zip(steps["y"], steps["x"], strict=True)) == (5000, 1717)
 
 
-def test_power_is_not_drawn_while_a_job_waits_for_its_restart(tmp_path):
+def test_the_wait_for_a_restart_is_left_out_of_the_power_chart(tmp_path):
     (line,) = charts_of(tmp_path, job(5, gpus=1), job(5, gpus=1, at=200, attempt=1).end())["chart0"]["data"]
-    assert [time for time, watts in zip(line["x"], line["y"], strict=True) if watts is None] == [200.5]
+    assert (line["x"][0], line["x"][-1], None in line["y"]) == (0.5, 21.5, False)
 
 
 def test_the_bars_show_phases_and_give_a_name_one_colour_in_every_run(tmp_path):

@@ -92,7 +92,7 @@ class Process:
     def __init__(self, start: StartRecord, file: Path, line: int, *, detailed: bool) -> None:
         self.file, self.line = file, line
         self.is_usematcha = start.is_usematcha
-        self.is_in_kubernetes = any(name.startswith("k8s.") for name in start.resource or ())
+        self.resource = start.resource or {}
         self.run_id = start.run_id or ""
         self.id = None if start.is_usematcha else start.process
         self.is_owner = isinstance(start, SessionStartRecord)
@@ -146,6 +146,10 @@ class Process:
     def output(self) -> Path:
         """The file that the user chose for it, or the folder if we named the file after its host."""
         return self.file.parent if f".{file_safe(self.hostname)}." in self.file.name else self.file
+
+    @property
+    def is_in_kubernetes(self) -> bool:
+        return any(name.startswith("k8s.") for name in self.resource)
 
     @property
     def was_terminated(self) -> bool:

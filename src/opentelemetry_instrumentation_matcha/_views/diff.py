@@ -16,7 +16,7 @@ from .._analysis.comparison import BATCHES, MIN_STEPS, Change, percent_change
 from .._analysis.summary import RunSummary, Split
 from . import figures
 from .caveats import caveats, describe_missing, ending
-from .document import Block, Lines
+from .document import Block, Lines, cell_width
 from .figures import AT_LEAST, UNKNOWN, or_unknown
 
 _PAIR_WIDTHS = (22, 26, 26, 14, 9)  # usematcha's columns, as are the next two
@@ -165,7 +165,7 @@ def _sweep(runs: Mapping[str, RunSummary]) -> list[str]:
     rows += _section("where the energy went:", [_sweep_row(label, parts, None, None) for label, parts in _split(every)])
     rows += _section("change per step, against the first run:", _sweep_changes(every))
     columns = zip(header, *(row for row in rows if isinstance(row, list)), strict=True)
-    widths = [max(map(len, column)) + _SWEEP_GAP for column in columns]
+    widths = [max(map(cell_width, column)) + _SWEEP_GAP for column in columns]
     widths[0] = max(widths[0], _SWEEP_LABEL_WIDTH + _SWEEP_GAP)
     return [
         *_lay_out([header, "-" * sum(widths), *rows], widths),
@@ -309,7 +309,8 @@ def _lay_out(rows: Sequence[_Row], widths: Sequence[int]) -> list[str]:
         line, edge = "", 0
         for cell, width in zip([row] if isinstance(row, str) else row, widths, strict=False):
             edge += width
-            line = f"{line}{cell} ".ljust(edge)
+            line += f"{cell} "
+            line += " " * (edge - cell_width(line))
         lines.append(line.rstrip())
     return lines
 

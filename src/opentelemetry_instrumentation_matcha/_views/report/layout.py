@@ -280,7 +280,7 @@ def _attempts(report: Report) -> Block | None:
         optional=("hosts", "began (UTC)", "repeated", "duration", "steps"),
         bar_after="energy",
     )
-    caption = "They add up to the totals. The wait to be requeued is in no figure or chart."
+    caption = "They add up to the totals. Time in which the job did not run is in no figure or chart."
     return Section("Attempts", table.without_unknown(), Caption(caption))
 
 
