@@ -89,6 +89,34 @@ def test_pause_after_pause_does_not_discredit_the_counter(make_bench, warnings, 
     assert warnings() == []
 
 
+def test_a_job_that_holds_the_gil_again_and_again_keeps_the_sampler_waiting(bench, warnings, monkeypatch):
+    """Each call of the driver gives the GIL up, and reading the status takes many."""
+    read_status = NvmlDevice.read_status
+
+    def interrupted(device):
+        for _ in range(25):
+            bench.clock.pause(3)
+            bench.clock.sleep(0.2)
+        states.append(bench.values("hw.status", by="hw.state")["failed"])
+        monkeypatch.setattr(NvmlDevice, "read_status", read_status)
+        return read_status(device)
+
+    states = []
+    with bench.running():
+        bench.train(2, step_s=0.5)
+        monkeypatch.setattr(NvmlDevice, "read_status", interrupted)
+        bench.train(90, step_s=0.5)
+    assert (states, blamed(warnings)) == ([0], [])
+
+
+def test_a_bounded_wait_ends_though_the_pauses_never_do(bench):
+    began = bench.clock.now()
+    bench.clock.repeat("other", lambda: 0.001)
+    bench.clock.repeat("another thread", lambda: bench.clock.pause(1) or 0.002)
+    assert not wait_while_progressing(bench.clock, bool, stall_s=2.5)
+    assert bench.clock.now() - began < 30
+
+
 @pytest.mark.parametrize("method", ["read_energy_j", "read_power_samples", "read_status"])
 def test_a_pause_inside_a_call_of_the_driver(bench, warnings, monkeypatch, method):
     with bench.running():
@@ -195,3 +223,18 @@ def test_sigstop_is_not_blamed_on_the_driver(jobs):
     job.stdin.write("\n")
     done = jobs.finish(job)
     assert (done.stderr, float(done.stdout)) == ("", pytest.approx(300, rel=0.05))
+
+
+@pytest.mark.parametrize("seconds", [0.8, 10])
+def test_a_counter_that_is_read_for_power_is_not_taken_for_frozen(bench, warnings, monkeypatch, seconds):
+    """As on AMD and Intel cards. The polls on both sides of the pause find the GPU busy, and the counter little."""
+    monkeypatch.setattr(NvmlDevice, "counter_interval_s", 0.02)
+    bench.gpus[0].update_s, bench.gpus[0].edges[0].watts = 0.001, 2000
+    with bench.running():
+        bench.work(2.501)
+        suspend(bench, seconds - 0.03)
+        bench.host.draw(2000)
+        bench.clock.pause(0.03)
+        bench.train(3, step_s=0.5, watts=2000)
+    assert abs(bench.error(bench.run())) < 0.02
+    assert blamed(warnings) == []

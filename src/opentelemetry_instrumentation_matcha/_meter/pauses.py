@@ -10,6 +10,7 @@ import math
 from collections.abc import Callable
 
 _SHORTEST_S = 0.5  # a busy host or job can keep a thread waiting for less
+_COUNTED_S = 0.1  # of each, as time that ran, so that a bounded wait ends even if pauses never do
 _MOST_KEPT = 256  # bounds memory
 
 
@@ -31,16 +32,18 @@ class Pauses:
         """Note that something which was due at a time has not run until now."""
         now, periods = self._now(), self._periods
         if now - (start := max(due, periods[0][1])) > _SHORTEST_S:
-            self._periods = ((start, now), *periods[:_MOST_KEPT])
+            self._periods = ((start + _COUNTED_S, now), *periods[:_MOST_KEPT])
 
-    def ago(self, seconds: float, now: float) -> float:
-        """Return the time between which and `now` the process has run for so many seconds."""
+    def ago(self, seconds: float, now: float, *, least_run_s: float = 0.0) -> float:
+        """Return the time from which the process has run for `seconds`, in stretches of at least `least_run_s`."""
         self.note(self._next_due())
-        time = now - seconds
-        for start, end in self._periods:
+        time, next_start = now - seconds, math.inf
+        for start, resumed in self._periods:
+            end = next_start if next_start - resumed < least_run_s else resumed
             if end <= time:
                 break
             time -= max(min(end, now) - start, 0.0)
+            next_start = start
         return time
 
     def within(self, start: float, end: float) -> float:

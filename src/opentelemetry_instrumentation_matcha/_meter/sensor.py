@@ -29,6 +29,7 @@ _T = TypeVar("_T")
 
 _SILENCE_S = 2 * GAP_S  # so that one short gap in the readings brings no warning
 _BRIDGED_PAUSE_S = 0.75  # a busy host can hold us up for less, while the job's GPU goes on as before
+_LEAST_RUN_S = 1.0  # between two holds of the GIL there is time for one call of the driver, and a pass takes many
 _LOCK_WAIT_S = 0.25  # far longer than any holder needs, unless a signal handler has interrupted it
 _MOST_POLLED = 0.05  # of a period's time; with less, its figure is still the counter's in the main
 _FAULTS = {Fault.FROZEN: "has stopped counting", Fault.LOSING: "is falling short (some do when they are read often)"}
@@ -161,7 +162,8 @@ class Sensor:
 
     def is_silent(self, now: float, for_s: float = _SILENCE_S) -> bool:
         """Say whether the device has given no reading for a while, though the process was running to ask for one."""
-        return max(self.sampler.alive_at, self.sampler.started_at) < self._pauses.ago(for_s, now)
+        since = self._pauses.ago(for_s, now, least_run_s=_LEAST_RUN_S)
+        return max(self.sampler.alive_at, self.sampler.started_at) < since
 
     def is_lost(self) -> bool:
         """Say whether the driver reports the device as gone."""
@@ -192,7 +194,7 @@ class Sensor:
         elif self._pauses.within(start - GAP_S, end + GAP_S):
             warn_once(
                 "pause",
-                f"the process did not run for {self._pauses.within(start - GAP_S, now):,.0f} s (it was suspended, or "
+                f"the process did not run for {math.ceil(self._pauses.within(start - GAP_S, now)):,} s (it was suspended, or "
                 "one call held the GIL), so spans around that time carry no energy",
             )
         elif start < max(self.began, self._pauses.ago(HISTORY_S, now)) or end > now:
