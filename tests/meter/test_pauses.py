@@ -225,16 +225,16 @@ def test_sigstop_is_not_blamed_on_the_driver(jobs):
     assert (done.stderr, float(done.stdout)) == ("", pytest.approx(300, rel=0.05))
 
 
-@pytest.mark.parametrize("seconds", [0.8, 10])
-def test_a_counter_that_is_read_for_power_is_not_taken_for_frozen(bench, warnings, monkeypatch, seconds):
-    """As on AMD and Intel cards. The polls on both sides of the pause find the GPU busy, and the counter little."""
+def test_a_counter_that_is_read_for_power_is_not_taken_to_fall_short(bench, warnings, monkeypatch):
+    """As on AMD and Intel cards. The polls on both sides of each pause find the GPU busy, and the counter little."""
     monkeypatch.setattr(NvmlDevice, "counter_interval_s", 0.02)
-    bench.gpus[0].update_s, bench.gpus[0].edges[0].watts = 0.001, 2000
+    bench.gpus[0].update_s = bench.gpus[0].usage_window_s = bench.gpus[0].instant_window_s = 0.001
     with bench.running():
-        bench.work(2.501)
-        suspend(bench, seconds - 0.03)
-        bench.host.draw(2000)
-        bench.clock.pause(0.03)
-        bench.train(3, step_s=0.5, watts=2000)
+        for _ in range(12):
+            bench.work(0.25, 600)
+            suspend(bench, 0.65)
+            bench.host.draw(600)
+            bench.clock.pause(0.05)
+        bench.work(3)
     assert abs(bench.error(bench.run())) < 0.02
-    assert blamed(warnings) == []
+    assert warnings() == []

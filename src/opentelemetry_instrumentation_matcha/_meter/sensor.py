@@ -192,9 +192,10 @@ class Sensor:
         if self.is_lost() or self.is_silent(now, GAP_S):
             self._warn_of_silence()
         elif self._pauses.within(start - GAP_S, end + GAP_S):
+            seconds = math.ceil(self._pauses.within(start - GAP_S, now))
             warn_once(
                 "pause",
-                f"the process did not run for {math.ceil(self._pauses.within(start - GAP_S, now)):,} s (it was suspended, or "
+                f"the process did not run for {seconds:,} s (it was suspended, or "
                 "one call held the GIL), so spans around that time carry no energy",
             )
         elif start < max(self.began, self._pauses.ago(HISTORY_S, now)) or end > now:
