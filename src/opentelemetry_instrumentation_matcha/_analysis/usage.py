@@ -33,6 +33,7 @@ _ATTRIBUTES = {
     "namespace": ("k8s.namespace.name",),
     "pod": ("k8s.pod.name",),
 }
+_ZONE_STEP_S = 900  # every time zone is a whole number of quarter hours from UTC
 _MOST_LABEL_NAMES = 100  # that are remembered, to suggest in place of a key that no run has
 
 Values = tuple[str | None, ...]
@@ -49,8 +50,9 @@ class Query(NamedTuple):
     default: Tariff = Tariff()
 
     @property
-    def cuts_a_minute(self) -> bool:
-        return any(math.isfinite(moment) and moment % 60 for moment in (self.since, self.until))
+    def slot_s(self) -> int:
+        """The longest time of which every moment that may split a run is a multiple."""
+        return math.gcd(_ZONE_STEP_S, *(round(moment) for moment in (self.since, self.until) if math.isfinite(moment)))
 
 
 class _Charge(NamedTuple):
@@ -64,6 +66,14 @@ class _Charge(NamedTuple):
     tariff: Tariff
     is_lower_bound: bool
     is_shared: bool
+
+
+class RunUsage(NamedTuple):
+    """What one run adds to the rows. It has no charges if it is outside the dates."""
+
+    charges: list[_Charge]
+    is_simulated: bool
+    label_names: list[str]
 
 
 @dataclass(slots=True)
@@ -124,14 +134,14 @@ class Usage:
         return sorted(self.rows.items(), key=lambda row: [(value is None, value) for value in row[0]])
 
 
-def add_up(runs: Iterable[Run], query: Query) -> Usage:
+def add_up(runs: Iterable[RunUsage], query: Query) -> Usage:
     """Add up some runs. Only the charges of those that shared a GPU are held in memory."""
     usage = Usage(query)
     shared: dict[str, list[_Charge]] = collections.defaultdict(list)
     for run in runs:
-        if charges := list(_charges(run, query)):
-            _count_run(usage, run, charges)
-        for charge in charges:
+        if run.charges:
+            _count_run(usage, run)
+        for charge in run.charges:
             if charge.is_shared:
                 shared[charge.gpu_key].append(charge)
             else:
@@ -148,18 +158,18 @@ def _add(usage: Usage, charge: _Charge, share: float) -> None:
     usage.total.add(charge, share)
 
 
-def _count_run(usage: Usage, run: Run, charges: Sequence[_Charge]) -> None:
-    for values in {charge.values for charge in charges}:
+def _count_run(usage: Usage, run: RunUsage) -> None:
+    for values in {charge.values for charge in run.charges}:
         usage.rows[values].runs += 1
     usage.total.runs += 1
-    tariffs = {charge.tariff for charge in charges if charge.energy_j is not None}
+    tariffs = {charge.tariff for charge in run.charges if charge.energy_j is not None}
     usage.runs_without_energy += not tariffs
     usage.runs_without_price += any(tariff.price_per_kwh is None for tariff in tariffs)
     usage.runs_without_carbon += any(tariff.co2_g_per_kwh is None for tariff in tariffs)
-    usage.simulated_runs += any(process.energy_source == "simulated" for process in run.processes)
-    usage.shared_runs += any(charge.is_shared for charge in charges)
+    usage.simulated_runs += run.is_simulated
+    usage.shared_runs += any(charge.is_shared for charge in run.charges)
     if len(usage.label_names) < _MOST_LABEL_NAMES:
-        usage.label_names.update(run.processes[0].labels)
+        usage.label_names.update(run.label_names)
 
 
 def _even_shares(intervals: Sequence[Interval]) -> Iterator[float]:
@@ -181,6 +191,12 @@ def _even_shares(intervals: Sequence[Interval]) -> Iterator[float]:
 
 
 # One run's charges
+
+
+def usage_of(query: Query, run: Run) -> RunUsage:
+    """Cut a run into charges."""
+    is_simulated = any(process.energy_source == "simulated" for process in run.processes)
+    return RunUsage(list(_charges(run, query)), is_simulated, list(run.launches[0].first.labels))
 
 
 def _charges(run: Run, query: Query) -> Iterator[_Charge]:

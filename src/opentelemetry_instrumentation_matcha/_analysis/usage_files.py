@@ -1,4 +1,4 @@
-"""Reads any number of run files in flat memory, and yields their runs one at a time, with copies left out.
+"""Reads any number of run files in flat memory, and hands over their runs one at a time, with copies left out.
 
 A run's processes may be in any of the files. So each file's excerpts go into a temporary database, which hands them
 back by run id.
@@ -10,45 +10,46 @@ import concurrent.futures
 import contextlib
 import functools
 import itertools
-import multiprocessing
 import os
-import signal
 import sqlite3
-import sys
-import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from .._records.reader import RunFileError, Warn, find_files
+from .._records.model import RecordError, StartRecord
+from .._records.reader import RunFileError, Warn, error_at, find_files
 from .launches import attempts_of
 from .process import Process
 from .runs import Run, _group
 from .usage_records import Excerpt, excerpts_of
 from .wall_clock import remove_jumps
+from .workers import map_on_cores
 
-_FILES_PER_TASK = 16  # enough that handing them to a worker costs little beside reading them
-_FILES_AT_ONCE = 1024  # bounds the results that wait in memory
-_LEAST_FILES_FOR_WORKERS = 64  # fewer are usually read before workers would have started
-_MOST_WORKERS = 8  # a login node is shared
+# A worker's task is large enough that handing it over costs little, and small enough to keep every core busy.
+_MOST_IN_A_TASK, _TASK_BYTES = 64, 2**20
+_LAST_TIME_S = 2**32  # in 2106; a later time is damage, and would be split into days without end
 
+_FULLEST_FIRST = "run_id, identity, part, finished DESC, running_for_s DESC, length DESC"
 _TABLES = f"""
-    CREATE TABLE files (file BLOB PRIMARY KEY, position) WITHOUT ROWID;
-    CREATE TABLE excerpts (file, position, {", ".join(Excerpt._fields)});
-    CREATE INDEX by_run ON excerpts (run_id, identity, part, finished DESC, running_for_s DESC, length DESC);
+    CREATE TABLE files (name BLOB PRIMARY KEY, position) WITHOUT ROWID;
+    CREATE TABLE excerpts (name, position, {", ".join(Excerpt._fields)});
+    CREATE INDEX by_run ON excerpts ({_FULLEST_FIRST});
 """
-_BY_RUN = "SELECT * FROM excerpts ORDER BY run_id, identity, part, finished DESC, running_for_s DESC, length DESC"
 
+Item = TypeVar("Item")
 Progress = Callable[[str, int, int], None]
 """Is told what is being done, how much of that is done, and how much there is."""
 
+_File = tuple[bytes, int]  # its name, and the position of its path among those given
+_Copy = tuple[_File, Excerpt]
 
-class _Reading(NamedTuple):
-    """What came of reading one file."""
 
-    excerpts: list[Excerpt]
+class _Outcome(NamedTuple):
+    """What a worker has to say of a task, beside its results."""
+
+    done: int
     warnings: list[str]
-    error: str | None = None
+    errors: list[str]
 
 
 class RunFiles:
@@ -57,7 +58,7 @@ class RunFiles:
     Args:
         paths: Files and folders.
         warn: Is given each warning, and the error of each file that is left out.
-        progress: Is called for each file and each run.
+        progress: Is called as files are read, and then as runs are put together.
     """
 
     def __init__(self, paths: Sequence[Path], warn: Warn, progress: Progress) -> None:
@@ -65,23 +66,29 @@ class RunFiles:
         self.unreadable: list[str] = []  # the errors, each of which names its file
         self.found_a_run = False
 
-    def runs(self, *, by_second: bool) -> Iterator[Run]:
-        """Yield each run, exact at every minute or else every second. Raises RunFileError without room on the disk."""
+    def map_runs(self, function: Callable[[Run], Item], slot_s: int) -> Iterator[Item]:
+        """Yield what a function makes of each run, whose records are exact at every multiple of `slot_s`.
+
+        Raises RunFileError for want of disk or memory.
+        """
         try:
             with contextlib.closing(sqlite3.connect("")) as database:  # a file that has no name, so none is left behind
                 database.executescript(_TABLES)
                 database.executemany("INSERT OR IGNORE INTO files VALUES (?, ?)", self._find())
-                self._store(database, by_second=by_second)
-                yield from self._load(database)
+                self._store(database, slot_s)
+                for item in self._load(database, function):
+                    self.found_a_run = True
+                    yield item
         except sqlite3.OperationalError as error:
             raise RunFileError(f"cannot write a temporary file: {error}; set TMPDIR to a folder with room") from error
+        except concurrent.futures.BrokenExecutor as error:
+            raise RunFileError("a process that read the files was killed, perhaps for want of memory") from error
 
     def _leave_out(self, error: str) -> None:
         self.unreadable.append(error)
         self._warn(error)
 
-    def _find(self) -> Iterator[tuple[bytes, int]]:
-        """Yield each file's name, with the position of its path among those given."""
+    def _find(self) -> Iterator[_File]:
         for position, path in enumerate(self._paths):
             is_empty = True
             try:
@@ -107,101 +114,115 @@ class RunFiles:
                         continue
                     if os.path.isdir(entry):  # noqa: PTH112  unlike the entry's own method, it never raises
                         yield from self._under(entry.path, seen)
-                    elif entry.name.endswith((".jsonl", ".jsonl.gz")) and not _is_empty(entry):
+                    elif entry.name.endswith((".jsonl", ".jsonl.gz")) and _size(entry.path) != 0:  # killed at once
                         yield entry.path
         except OSError as error:
             self._leave_out(f"{folder}: {error.strerror}")
 
-    def _store(self, database: sqlite3.Connection, *, by_second: bool) -> None:
+    def _store(self, database: sqlite3.Connection, slot_s: int) -> None:
         (total,) = database.execute("SELECT count(*) FROM files").fetchone()
-        files, done = database.execute("SELECT * FROM files"), itertools.count(1)
-        read = functools.partial(_read, by_second=by_second)
+        tasks = _tasks(database.execute("SELECT * FROM files"), lambda file: _size(file[0]) or 0)
+        copies = self._follow("reading files", total, map_on_cores(functools.partial(_read, slot_s), tasks))
         insert = f"INSERT INTO excerpts VALUES (?, ?{', ?' * len(Excerpt._fields)})"
-        with _mapper(total) as mapped:
-            while batch := dict(files.fetchmany(_FILES_AT_ONCE)):
-                for (file, position), reading in zip(batch.items(), mapped(read, batch), strict=True):
-                    for warning in reading.warnings:
-                        self._warn(warning)
-                    if reading.error:
-                        self._leave_out(reading.error)
-                    database.executemany(insert, [(file, position, *excerpt) for excerpt in reading.excerpts])
-                    self._progress("reading files", next(done), total)
+        database.executemany(insert, ((*file, *excerpt) for file, excerpt in copies))
 
-    def _load(self, database: sqlite3.Connection) -> Iterator[Run]:
+    def _load(self, database: sqlite3.Connection, function: Callable[[Run], Item]) -> Iterator[Item]:
         (total,) = database.execute("SELECT count(DISTINCT run_id) FROM excerpts").fetchone()
-        rows = ((file, position, Excerpt(*fields)) for file, position, *fields in database.execute(_BY_RUN))
-        for done, (_, of_one_id) in enumerate(itertools.groupby(rows, lambda row: row[2].run_id), 1):
-            self.found_a_run = True
-            positions = _processes(of_one_id)
-            remove_jumps(positions)
-            for launches, is_doubtful in _group(positions):
-                yield Run(launches, attempts_of(launches), self._paths[positions[launches[0].first]], is_doubtful)
-            self._progress("adding runs", done, total)
+        rows = database.execute(f"SELECT * FROM excerpts ORDER BY {_FULLEST_FIRST}")
+        copies = ((row[:2], Excerpt(*row[2:])) for row in rows)
+        by_id = (list(group) for _, group in itertools.groupby(copies, lambda copy: copy[1].run_id))
+        tasks = _tasks(by_id, lambda group: sum(len(excerpt.packed) for _, excerpt in group))
+        return self._follow("adding runs", total, map_on_cores(functools.partial(_apply, function), tasks))
+
+    def _follow(self, doing: str, total: int, results: Iterable[tuple[list[Item], _Outcome]]) -> Iterator[Item]:
+        done = 0
+        for items, outcome in results:
+            for warning in outcome.warnings:
+                self._warn(warning)
+            for error in outcome.errors:
+                self._leave_out(error)
+            self._progress(doing, done := done + outcome.done, total)
+            yield from items
 
 
-def _is_empty(entry: os.DirEntry[str]) -> bool:
-    """A process that was killed at once leaves an empty file. Reading any other says what is wrong with it."""
+def _size(file: bytes | str) -> int | None:
+    """Reading a file that has none says what is wrong with it."""
     with contextlib.suppress(OSError):
-        return entry.stat().st_size == 0
-    return False
+        return os.path.getsize(file)  # noqa: PTH202
+    return None
 
 
-def _read(file: bytes, *, by_second: bool) -> _Reading:
-    warnings: list[str] = []
-    try:
-        return _Reading(excerpts_of(Path(os.fsdecode(file)), warnings.append, by_second=by_second), warnings)
-    except RunFileError as error:
-        return _Reading([], [], str(error))
+def _tasks(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+    task, task_bytes = [], 0
+    for item in items:
+        task.append(item)
+        task_bytes += size(item)
+        if len(task) == _MOST_IN_A_TASK or task_bytes >= _TASK_BYTES:
+            yield task
+            task, task_bytes = [], 0
+    if task:
+        yield task
 
 
-def _processes(rows: Iterable[tuple[bytes, int, Excerpt]]) -> dict[Process, int]:
-    """Build each process from the first copy of each of its parts, and return it with the position of its path."""
-    by_identity: dict[str, Process] = {}
-    positions = {}
-    for file, position, excerpt in rows:
-        process = by_identity.get(excerpt.identity)
-        if process and process.parts[-1] == excerpt.part:
+# What the workers do
+
+
+def _read(slot_s: int, files: Sequence[_File]) -> tuple[list[_Copy], _Outcome]:
+    copies: list[_Copy] = []
+    outcome = _Outcome(len(files), [], [])
+    for file in files:
+        try:
+            copies += [(file, excerpt) for excerpt in excerpts_of(_path(file), slot_s, outcome.warnings.append)]
+        except RunFileError as error:
+            outcome.errors.append(str(error))
+    return copies, outcome
+
+
+def _apply(function: Callable[[Run], Item], by_id: Sequence[Sequence[_Copy]]) -> tuple[list[Item], _Outcome]:
+    items, outcome = [], _Outcome(len(by_id), [], [])
+    for copies in by_id:
+        positions: dict[Process, int] = {}
+        for _, of_one in itertools.groupby(copies, lambda copy: copy[1].identity):
+            positions |= _sound_process(list(of_one), outcome.errors)
+        remove_jumps(positions)
+        for launches, is_doubtful in _group(positions):
+            items.append(function(Run(launches, attempts_of(launches), launches[0].first.file, is_doubtful)))
+    return items, outcome
+
+
+def _sound_process(copies: list[_Copy], errors: list[str]) -> dict[Process, int]:
+    """Build a process from the fullest sound copy of each of its parts, and return it with its path's position."""
+    process = None
+    for file, excerpt in copies:
+        if process and (process.finished or process.parts[-1] == excerpt.part):
             continue
-        start, records = excerpt.records()
-        if process is None:
-            process = Process(start, Path(os.fsdecode(file)), excerpt.line, detailed=False)
-            process.resource = start.resource or {}
-            by_identity[excerpt.identity], positions[process] = process, position
-        elif process.finished:
-            continue
-        else:
-            process.parts.append(excerpt.part)
-        for record in records:
+        try:
+            process = _extended(process, file, excerpt)
+        except RunFileError as error:
+            errors.append(str(error))
+            return _sound_process([other for other in copies if other[0] != file], errors)
+    return {process: copies[0][0][1]} if process else {}
+
+
+def _extended(process: Process | None, file: _File, excerpt: Excerpt) -> Process:
+    """Return a process with one more part, which is the first if there is no process yet. Raises RunFileError."""
+    path = _path(file)
+    (line, start), *records = excerpt.records()
+    assert isinstance(start, StartRecord)
+    if process:
+        process.parts.append(excerpt.part)
+    else:
+        process = Process(start, path, line, detailed=False)
+        process.resource = start.resource or {}
+    for line, record in records:
+        try:
             process.add(record)
-    return positions
+        except RecordError as error:
+            raise error_at(path, line, error) from None
+    if not 0 <= process.start <= process.end < _LAST_TIME_S:
+        raise RunFileError(f"{path}: a process has a time before 1970 or after 2105")
+    return process
 
 
-# Reading on several cores
-
-
-@contextlib.contextmanager
-def _mapper(files: int) -> Iterator[Callable[[Callable[[bytes], _Reading], Iterable[bytes]], Iterator[_Reading]]]:
-    """Yield a `map` that uses the cores, where that pays. Workers are forked, so they can read the shell's pipes."""
-    workers = min(len(os.sched_getaffinity(0)), _MOST_WORKERS) if sys.platform == "linux" else 1
-    if workers == 1 or files < _LEAST_FILES_FOR_WORKERS:
-        yield map
-        return
-    pool = concurrent.futures.ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent)
-    try:
-        yield functools.partial(pool.map, chunksize=_FILES_PER_TASK)
-    except concurrent.futures.BrokenExecutor as error:
-        raise RunFileError("a process that was reading files has been killed, perhaps for want of memory") from error
-    finally:
-        pool.shutdown(cancel_futures=True)
-
-
-def _follow_parent() -> None:
-    """Make a worker end silently at Ctrl-C, and with its parent however that dies."""
-
-    def wait() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    threading.Thread(target=wait, daemon=True).start()
+def _path(file: _File) -> Path:
+    return Path(os.fsdecode(file[0]))

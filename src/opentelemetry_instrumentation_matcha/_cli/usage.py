@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import math
 import os
 import re
 from pathlib import Path
 
-from .._analysis.usage import BUILT_IN_KEYS, Query, add_up
+from .._analysis.usage import BUILT_IN_KEYS, Query, add_up, usage_of
 from .._analysis.usage_files import RunFiles
 from .._energy.tariff import Tariff
 from .._messages import CommandError, say
@@ -54,7 +55,7 @@ def run(arguments: argparse.Namespace) -> int:
     try:
         with progress_bar() as progress:
             files = RunFiles(arguments.paths, say, progress)
-            usage = add_up(files.runs(by_second=query.cuts_a_minute), query)
+            usage = add_up(files.map_runs(functools.partial(usage_of, query), query.slot_s), query)
     except RunFileError as error:
         raise CommandError(str(error)) from error
     if not files.found_a_run:
