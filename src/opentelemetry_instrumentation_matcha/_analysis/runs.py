@@ -45,7 +45,7 @@ def read_runs(paths: Sequence[Path], warn: Warn, *, detailed: bool = True) -> li
             raise RunFileError(f"{path}: holds no run, since it has no session_start record")
     remove_jumps(collector.positions)
     runs = []
-    for launches, is_doubtful in _group(collector.positions):
+    for launches, is_doubtful in group_runs(collector.positions):
         position = min(collector.positions[process] for launch in launches for process in launch.processes)
         runs.append((position, Run(launches, attempts_of(launches), paths[position], is_doubtful)))
     return [run for _, run in sorted(runs, key=lambda one: (one[0], one[1].launches[0].start))]
@@ -105,7 +105,7 @@ class _Collector:
         return process
 
 
-def _group(positions: Mapping[Process, int]) -> Iterator[tuple[list[Launch], bool]]:
+def group_runs(positions: Mapping[Process, int]) -> Iterator[tuple[list[Launch], bool]]:
     """Yield the launches of each run, and whether it may be an attempt of a run beside it."""
     jobs = _number_concurrent_jobs(positions)
     groups: dict[Hashable, dict[int, list[Process]]] = collections.defaultdict(dict)

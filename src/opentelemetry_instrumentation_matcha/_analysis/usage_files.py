@@ -20,7 +20,7 @@ from .._records.model import RecordError, StartRecord
 from .._records.reader import RunFileError, Warn, error_at, find_files
 from .launches import attempts_of
 from .process import Process
-from .runs import Run, _group
+from .runs import Run, group_runs
 from .usage_records import Excerpt, excerpts_of
 from .wall_clock import remove_jumps
 from .workers import map_on_cores
@@ -185,7 +185,7 @@ def _apply(function: Callable[[Run], Item], by_id: Sequence[Sequence[_Copy]]) ->
         for _, of_one in itertools.groupby(copies, lambda copy: copy[1].identity):
             positions |= _sound_process(list(of_one), outcome.errors)
         remove_jumps(positions)
-        for launches, is_doubtful in _group(positions):
+        for launches, is_doubtful in group_runs(positions):
             items.append(function(Run(launches, attempts_of(launches), launches[0].first.file, is_doubtful)))
     return items, outcome
 
@@ -213,7 +213,6 @@ def _extended(process: Process | None, file: _File, excerpt: Excerpt) -> Process
         process.parts.append(excerpt.part)
     else:
         process = Process(start, path, line, detailed=False)
-        process.resource = start.resource or {}
     for line, record in records:
         try:
             process.add(record)

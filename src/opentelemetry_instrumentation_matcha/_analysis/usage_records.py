@@ -102,8 +102,10 @@ class _Writer:
             first, *others = in_slot
             kept += [first, *others[-1:]]
             self._running_for_s = (others[-1] if others else first)[1].duration_s or 0.0
-        # Beside running totals, steps only show how far the job came.
-        kept += steps[:1] + steps[1:][-1:] if self._running_for_s else self._merged_by_slot(steps)
+        if self._running_for_s:  # then steps only show how far the job came
+            kept += steps[:1] + [step for step in steps[1:-1] if _runs_backwards(step[1])] + steps[1:][-1:]
+        else:
+            kept += self._merged_by_slot(steps)
         self._kept += sorted(kept, key=lambda one: one[0])
 
     def excerpt(self) -> Excerpt:
@@ -131,9 +133,14 @@ class _Writer:
             raise error_at(self._file, line, error) from None
 
 
+def _runs_backwards(step: StepRecord) -> bool:
+    """Such a step is kept as it is, for `Process` to judge whether that is damage."""
+    return (step.duration_s or 0.0) < 0
+
+
 def _can_merge(steps: Sequence[StepRecord]) -> bool:
-    """A warm-up is no part of the steps' sum, a negative duration may be damage, and usematcha may list a GPU twice."""
-    is_plain = not any(step.warmup or (step.duration_s or 0.0) < 0 for step in steps)
+    """A warm-up is no part of the steps' sum, and usematcha may list a GPU twice."""
+    is_plain = not any(step.warmup or _runs_backwards(step) for step in steps)
     return is_plain and len({gpu.idx for gpu in steps[0].gpus}) == len(steps[0].gpus)
 
 

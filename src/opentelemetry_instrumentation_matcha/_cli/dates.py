@@ -11,6 +11,8 @@ _EXAMPLES = "2026-12-01, 2026-12, 1 Dec 2026, '2026-12-01 14:30' or yesterday"
 _DAYS_AGO = {"": 0, "today": 0, "yesterday": 1, "tomorrow": -1}
 _YEARS = range(1970, 3000)
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
+_COMPACT_TIME = re.compile(r"(?<=^[0-9]{8})t([0-9]{2})([0-9]{2})([0-9]{2})")
+_YEAR_AFTER_TIME = re.compile(r"( [0-9]+:[0-9:]+(?: [a-z]+)?) ([0-9]{4})$")  # as `date` prints it
 _ZONE = r"(?P<zone>z|utc|gmt)? ?(?:(?P<sign>[+-])(?P<hours>[0-9]{1,2}):?(?P<minutes>[0-5][0-9])?)?"
 _TIME = re.compile(
     r"(?:^|,? (?:at )?|(?<=[0-9])[t_])(?P<hour>[0-9]{1,2})(?=:| ?[ap]\.?m)"
@@ -31,6 +33,7 @@ def last_moment(text: str) -> float:
 
 def _period(typed: str) -> tuple[float, float]:
     text = _WEEKDAY.sub("", " ".join(typed.lower().split()))
+    text = _YEAR_AFTER_TIME.sub(r" \2\1", _COMPACT_TIME.sub(r"t\1:\2:\3", text))
     try:
         if text == "now":
             return (now := datetime.now().timestamp()), now
