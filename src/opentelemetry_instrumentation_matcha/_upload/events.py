@@ -109,9 +109,10 @@ class Process:
         labels = {names.LABEL_PREFIX + name: value for name, value in start.labels.items()}
         self.run_attributes: Attributes = {names.RUN_ID: key[0], **labels}
         default = {"service.name": "matcha", "service.instance.id": str(uuid.UUID(bytes=self._digest("")[:16]))}
-        resource = known({names.HOST_NAME: start.hostname}) | (start.resource or default)
+        stored = start.resource or {}  # which names no service if the job had no SDK
+        resource = known({names.HOST_NAME: start.hostname}) | ({} if "service.name" in stored else default) | stored
         self.resource = encode_resource(resource)
-        self.host_attributes = known({names.HOST_NAME: resource.get(names.HOST_NAME)})
+        self.host_attributes = names.point_attributes(resource)
         self.scope = encode_scope(names.SCOPE, None if self.is_usematcha else start.matcha_version)
         ids, parent_id = _stored_ids(start)
         self.run_span = ids or (self.derive_ids("run") if self.owns_run else None)

@@ -14,6 +14,7 @@ import functools
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeVar
@@ -56,7 +57,7 @@ class _ProcessState:
 
     from_first_part: bool
     series: dict[Hashable, Any] = field(default_factory=dict)
-    tokens: int = 0
+    work: Counter[str] = field(default_factory=Counter)  # tokens and samples, by metric
     step_joules: dict[object, float] = field(default_factory=dict)  # by GPU
     throttle_reasons: dict[object, dict[str, None]] = field(default_factory=dict)  # seen so far, by GPU
     gauges: dict[tuple[str, int | None], _Level] = field(default_factory=dict)  # by logged name and rank
@@ -129,7 +130,9 @@ class MetricBatch:
             self._read_phases(event, record)
         elif isinstance(record, SessionEndRecord):
             for attributes, joules in process.gpu_energies(record.gpus):
-                self._set_joules(self._gpu_series(_Total, event, names.HW_ENERGY, attributes), event, joules)
+                self._set_total(self._gpu_series(_Total, event, names.HW_ENERGY, attributes), event, joules)
+            for gpu_energy in record.gpus:
+                self._count_time(event, process.gpus[gpu_energy.idx])
 
     def _read_step(self, event: Event, record: StepRecord) -> None:
         state = self._states[event.process.key]
@@ -138,14 +141,20 @@ class MetricBatch:
             self._count_steps(event, names.STEP_DURATION, (event.end_ns - event.start_ns) / 1e9, count)
             if record.energy_j:
                 self._count_steps(event, names.STEP_ENERGY, record.energy_j, count)
-        if record.tokens is not None and (tokens := int64(record.tokens)) is not None:
-            state.tokens += tokens
-            self._move_on(self._step_series(_Total, event, names.TRAIN_TOKENS), event).rise_to(state.tokens)
+        for name, amount in (names.TRAIN_TOKENS, int64(record.tokens)), (names.TRAIN_SAMPLES, record.samples):
+            if amount is not None:
+                state.work[name] += amount
+                self._move_on(self._step_series(_Total, event, name), event).rise_to(state.work[name])
         self._read_logged(event, record.train_metrics or {})
         if event.process.is_usematcha:  # which stores no running totals
             for gpu, joules in event.process.gpu_energies(record.gpus):
                 total = state.step_joules[gpu[names.HW_ID]] = state.step_joules.get(gpu[names.HW_ID], 0.0) + joules
-                self._set_joules(self._gpu_series(_Total, event, names.HW_ENERGY, gpu), event, total)
+                self._set_total(self._gpu_series(_Total, event, names.HW_ENERGY, gpu), event, total)
+                self._count_time(event, gpu)
+
+    def _count_time(self, event: Event, gpu: Attributes) -> None:
+        seconds = max(0, event.end_ns - event.process.start_ns) / 1e9
+        self._set_total(self._gpu_series(_Total, event, names.GPU_TIME, gpu), event, seconds)
 
     def _count_steps(self, event: Event, name: str, total: float, count: int) -> None:
         histogram = self._step_series(_Histogram, event, name)
@@ -167,12 +176,13 @@ class MetricBatch:
         for phase in record.phases:
             if _admit(name := phase.name or "", admitted, names.MOST_PHASE_NAMES + 1):  # and OTHER_PHASES
                 series = self._step_series(_Total, event, names.PHASE_ENERGY, name)
-                self._set_joules(series, event, phase.energy_j or 0.0)
+                self._set_total(series, event, phase.energy_j or 0.0)
 
     def _read_gpu(self, event: Event, gpu: GpuReading) -> None:
         attributes = event.process.gpus[gpu.idx]
         if joules := measured(gpu.energy_j):
-            self._set_joules(self._gpu_series(_Total, event, names.HW_ENERGY, attributes), event, joules)
+            self._set_total(self._gpu_series(_Total, event, names.HW_ENERGY, attributes), event, joules)
+        self._count_time(event, attributes)
         levels: list[tuple[str, float | None, tuple[str, str] | None]] = [
             (names.HW_POWER, measured(gpu.power_w), None),
             (names.HW_TEMPERATURE, None if gpu.temperature_c is None else float(gpu.temperature_c), None),
@@ -188,15 +198,15 @@ class MetricBatch:
             if value is not None:
                 self._move_on(self._gpu_series(_Level, event, name, attributes, more), event).value = value
 
-    def _set_joules(self, series: _Total, event: Event, joules: float) -> None:
+    def _set_total(self, series: _Total, event: Event, total: float) -> None:
         if series.is_delta and not (self._states[event.process.key].from_first_part or series.has_points):
             series.time_ns = event.end_ns
-            series.rise_to(joules)
-            series.take_point()  # and drop it: an upload of the earlier parts accounts for that energy
+            series.rise_to(total)
+            series.take_point()  # and drop it: an upload of the earlier parts accounts for that much
         elif isinstance(event.record, SessionEndRecord):
-            self._move_on(series, event, keep_pending=False).end_at(joules)
+            self._move_on(series, event, keep_pending=False).end_at(total)
         else:
-            self._move_on(series, event).rise_to(joules)
+            self._move_on(series, event).rise_to(total)
 
     # Finding a series, and deciding which of its values become points
 
@@ -256,9 +266,9 @@ def _admit(name: str, admitted: set[str], limit: int) -> bool:
 
 
 def _is_delta(name: str) -> bool:
-    """Whether the user prefers deltas for a metric. `lowmemory` leaves out `hw.energy`, which a live job observes."""
+    """Whether the user prefers deltas for a metric. `lowmemory` leaves out those that a live job observes."""
     preference = os.environ.get("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", "").strip().lower()
-    wanted = preference == "delta" or (preference == "lowmemory" and name != names.HW_ENERGY)
+    wanted = preference == "delta" or (preference == "lowmemory" and name not in (names.HW_ENERGY, names.GPU_TIME))
     return wanted and _definition(name).kind in ("counter", "histogram")
 
 
