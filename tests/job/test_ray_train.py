@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from support.jobs import INSTRUMENT, free_port, records_in
+from support.jobs import INSTRUMENT, records_in
 from support.nvml import uuid
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
@@ -25,7 +25,7 @@ ON_A_BUSY_MACHINE = {
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "200",
 }
 DRIVER = """
-import functools, os, pathlib, time
+import os, pathlib, time
 import ray, ray.train
 from opentelemetry import trace
 
@@ -45,13 +45,12 @@ def fit(train):
 def start_ray():
     # That server asks three clouds' metadata addresses who they are, even with the dashboard and the statistics off.
     ray._private.node.Node.start_api_server = lambda *args, **kwargs: None
-    # Without given ports, Ray's agents have 15 s to choose them, which on a busy machine is too little.
-    *ports, last = map(int, os.environ["PORTS"].split())
-    ports = dict(zip(["metrics_agent_port", "dashboard_agent_listen_port", "runtime_env_agent_port"], ports))
-    params = ray._private.parameter.RayParams
-    params.__init__ = functools.partialmethod(params.__init__, **ports)
-    sizes = {"num_cpus": 1, "num_gpus": 2, "object_store_memory": 80 * 2**20}
-    ray.init("local", include_dashboard=False, _metrics_export_port=last, **sizes)
+    for is_last_try in False, False, True:
+        try:
+            return ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False, object_store_memory=80 * 2**20)
+        except Exception as error:  # its limits on the time to start are fixed, and too short for a busy machine
+            if is_last_try or "timed out during startup" not in str(error):
+                raise
 
 HERE = os.getcwd()
 """
@@ -62,7 +61,6 @@ def drive(jobs):
     jobs.with_gpus(150, 600)
     with tempfile.TemporaryDirectory() as folder:  # not under pytest's, which can be too long for a socket
         jobs.env |= OFFLINE | ON_A_BUSY_MACHINE | {"RAY_TMPDIR": folder, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2"}
-        jobs.env["PORTS"] = " ".join(str(free_port()) for _ in range(4))
         jobs.env["RAY_API_SERVER_ADDRESS"] = jobs.got.endpoint  # which refuses at once, where Ray would wait 40 s
 
         def drive(source, launcher=(INSTRUMENT,), **env):
