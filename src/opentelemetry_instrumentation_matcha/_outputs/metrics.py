@@ -121,8 +121,9 @@ class MetricOutput(Output):
             totals_j[use.name] = totals_j.get(use.name, 0.0) + use.energy_j
 
     def add_values(self, logged: LoggedValues) -> None:
-        if logged.tokens is not None:
-            self._tokens.add(logged.tokens, self._attributes.of_process() | self._origin, _NO_SPAN)
+        for counter, count in (self._tokens, logged.tokens), (self._samples, logged.samples):
+            if count is not None:
+                counter.add(count, self._attributes.of_process() | self._origin, _NO_SPAN)
         for name in filter(self._pipeline.latest_values.__contains__, logged.values):
             is_new = (gauge := gauge_name(name)) not in self._gauges
             self._gauges[gauge] = name

@@ -101,6 +101,7 @@ class LoggedValues(NamedTuple):
     has_step: bool  # whether they will also come with their step's span
     last_step: int | None = None
     tokens: int | None = None
+    samples: int | None = None
 
 
 @dataclass(slots=True)

@@ -16,6 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 from .. import _sdk_internals
 from .. import _semconv as names
 from .._job.process import JobProcess, Role
+from .._job.resource import scheduler_attributes
 from .._meter.meter import Meter
 from .._meter.window import Measurement
 from .._semconv import Attributes, known
@@ -62,6 +63,7 @@ class SpanOutput(Output):
         self._makes_step_spans = makes_step_spans
         self._is_descendant = process.role is Role.DESCENDANT
         self._tracer: trace.Tracer = trace.NoOpTracer()
+        self._beside_resource: Attributes = {}  # what a resource that the job made itself lacks, and cannot be given
         self._run_span: trace.Span = trace.INVALID_SPAN
         self._run = _span_context(_PROPAGATOR.extract({"traceparent": process.traceparent or ""}, Context()))
         carrier = {name: os.environ.get(name.upper(), "").strip() for name in ("traceparent", "tracestate")}
@@ -70,6 +72,8 @@ class SpanOutput(Output):
     def use_tracer(self, tracer: trace.Tracer) -> None:
         """Take the job's tracer. The run's span begins now so that steps can link to it, but may never be ended."""
         self._tracer = tracer
+        resource = getattr(getattr(tracer, "resource", None), "attributes", {})
+        self._beside_resource = {name: text for name, text in scheduler_attributes().items() if name not in resource}
         if not self._is_descendant:
             self._run_span = self._start_run_span()
             self._run = self._run_span.get_span_context()
@@ -102,7 +106,7 @@ class SpanOutput(Output):
     def add_child(self, parent: SpanIds, name: str, attributes: Attributes, start_ns: int, end_ns: int) -> int | None:
         """Make a span that has no measurement of its own, such as a kernel's, and return its id. Any task may."""
         context = trace.SpanContext(parent.trace_id, parent.span_id, False, trace.TraceFlags(trace.TraceFlags.SAMPLED))
-        made = self._start_and_queue(name, self._attributes.of_process() | attributes, start_ns, end_ns, context, None)
+        made = self._start_and_queue(name, self._whose() | attributes, start_ns, end_ns, context, None)
         return made.span_id or None
 
     def finish(self, run: MeasuredRun | None) -> None:
@@ -111,12 +115,15 @@ class SpanOutput(Output):
         span = self._start_run_span() if self._is_descendant else self._run_span
         run.ids = SpanIds.of(span.get_span_context(), _span_context(self._run_parent))
         if run.is_worth_reporting:
-            span.set_attributes(self._attributes.of_process() | _run_attributes(run) | {names.ROLE: "run"})
+            span.set_attributes(self._whose() | _run_attributes(run) | {names.ROLE: "run"})
             self._queue.hold(pending := _OurSpan(span, run.end_ns))  # so that it is waited for as the job's spans are
             self._queue.release(pending)
 
+    def _whose(self) -> Attributes:
+        return self._attributes.of_process() | self._beside_resource
+
     def _attributes_of(self, span: MeasuredSpan) -> Attributes:
-        attributes = {**self._attributes.of_process(), **_energy_attributes(span.measurement), names.ROLE: span.role}
+        attributes = {**self._whose(), **_energy_attributes(span.measurement), names.ROLE: span.role}
         if span.steps:
             attributes |= _step_attributes(span.steps, span.measurement.energy_j)
         if span.host_duration_s is not None:
