@@ -17,7 +17,7 @@ from opentelemetry_instrumentation_matcha.testing import simulate
 from support.golden import grouped, line
 
 MASKED = {"process", "pid", "hostname", "cmd", "matcha_version", "trace_id", "span_id", "parent_span_id"}
-MASKED |= {"ts", "start_ns", "end_ns", "matcha.start_time"}
+MASKED |= {"process.owner", "ts", "start_ns", "end_ns", "matcha.start_time"}
 
 
 class Job:

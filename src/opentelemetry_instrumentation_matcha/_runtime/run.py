@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from .._devices.base import Backend
 from .._job.process import JobProcess, Role
+from .._job.resource import owner_attributes, scheduler_attributes
 from .._log import Contained
 from .._meter.accounts import RunTotals
 from .._meter.clock import Clock, SystemClock
@@ -124,6 +125,7 @@ class Run:
     def describe(self) -> ProcessDescription:
         """Describe this process for the first record of a run file."""
         interval_s = self.settings.read_interval_s
+        resource = getattr(getattr(self._providers.tracer_provider, "resource", None), "attributes", {})
         return ProcessDescription(
             self._command,
             self.process.labels,
@@ -131,7 +133,7 @@ class Run:
             attempt=self.attributes.attempt,
             start_ns=self.spans.began_ns,
             run_ids=self.spans.run_ids,
-            resource=getattr(getattr(self._providers.tracer_provider, "resource", None), "attributes", {}),
+            resource={**owner_attributes(), **scheduler_attributes(), **resource},
         )
 
     def flush(self, timeout_s: float) -> bool:
