@@ -152,7 +152,7 @@ def test_open_mpi_inside_slurm(jobs, mpirun):
 @pytest.mark.usefixtures("preloaded_sdk")
 def test_an_mpi_rank_leaves_the_others_time_to_save_after_sigterm(jobs):
     jobs.with_gpus(300)
-    script = jobs.script(TRAIN + "print(flush=True); input()")
+    script = jobs.script(TRAIN + "    print(flush=True); input()")
     rank = jobs.start(INSTRUMENT, jobs.python, script, PMIX_NAMESPACE=jobs.run_id)
     rank.stdout.readline()
     signalled_at = time.monotonic()
