@@ -1,6 +1,7 @@
 """The time and memory that `matcha usage` takes for a folder of many run files. Needs 3 GB of disk.
 
-10,000 short runs should take under 10 s, and ten times as many no more memory.
+10,000 short runs should take under 10 s, and ten times as many no more memory. The yardstick is the CPU time of a bare
+`json.loads` of every line, which shows how fast the machine is at that moment.
 """
 
 import argparse
@@ -44,6 +45,14 @@ def write_files(folder, files, steps, usematcha=False, gzipped=False):
     return size
 
 
+def yardstick_s(files, steps, usematcha):
+    lines = template(steps, 0, usematcha).splitlines()
+    sample, began = max(1, files // 50), time.process_time()
+    for line in lines * sample:
+        json.loads(line)
+    return (time.process_time() - began) * files / sample
+
+
 def measure(name, files, steps, **options):
     with tempfile.TemporaryDirectory() as folder:
         size, began = write_files(folder, files, steps, **options), time.monotonic()
@@ -61,6 +70,7 @@ def measure(name, files, steps, **options):
         f"{steps:,}",
         f"{size / 1e6:,.0f} MB",
         f"{cpu_s:.1f} s",
+        f"{yardstick_s(files, steps, options.get('usematcha')):.1f} s",
         f"{wall_s:.1f} s",
         f"{peak_mb:.0f} MB",
     )
@@ -72,7 +82,16 @@ def main():
     parser.add_argument("--skip-largest", action="store_true", help="leave out the case with ten times the files")
     arguments = parser.parse_args()
     files = arguments.files
-    header(f"{os.cpu_count()} cores", "Files", "Steps in each", "Text", "CPU time", "Wall time", "Peak memory")
+    header(
+        f"{os.cpu_count()} cores",
+        "Files",
+        "Steps in each",
+        "Text",
+        "CPU time",
+        "json.loads alone",
+        "Wall time",
+        "Peak memory",
+    )
     measure("Short runs", files, 20)
     measure("Short runs, usematcha's format", files, 20, usematcha=True)
     measure("Long runs, gzipped", files // 50, 5000, gzipped=True)

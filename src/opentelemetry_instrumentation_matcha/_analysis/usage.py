@@ -116,7 +116,7 @@ class Usage:
     rows: dict[Values, Sums] = field(default_factory=lambda: collections.defaultdict(Sums))
     total: Sums = field(default_factory=Sums)
     simulated_runs: int = 0
-    shared_runs: int = 0  # which saw another job's processes on their GPUs
+    shared_runs: int = 0  # whose sensors also covered other jobs or other slices of a card
     runs_without_price: int = 0
     runs_without_carbon: int = 0
     runs_without_energy: int = 0

@@ -122,7 +122,8 @@ class RunFiles:
     def _store(self, database: sqlite3.Connection, slot_s: int) -> None:
         (total,) = database.execute("SELECT count(*) FROM files").fetchone()
         tasks = _tasks(database.execute("SELECT * FROM files"), lambda file: _size(file[0]) or 0)
-        copies = self._follow("reading files", total, map_on_cores(functools.partial(_read, slot_s), tasks))
+        results = map_on_cores(functools.partial(_read, slot_s), tasks)
+        copies = self._follow("reading files", total, results)
         insert = f"INSERT INTO excerpts VALUES (?, ?{', ?' * len(Excerpt._fields)})"
         database.executemany(insert, ((*file, *excerpt) for file, excerpt in copies))
 

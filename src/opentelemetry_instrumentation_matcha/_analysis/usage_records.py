@@ -10,7 +10,7 @@ import collections
 import itertools
 import math
 import pickle
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ from .._records.model import (
     StartRecord,
     StepRecord,
 )
-from .._records.reader import RunFileError, Warn, error_at, read_run_file
+from .._records.reader import NotOrdinaryError, RunFileError, Warn, error_at, read_ordinary_file, read_run_file
 from .process import known_sum
 
 _MOST_WAITING = 2000  # records of a file; reducing fewer at a time would keep more of them
@@ -53,6 +53,13 @@ class Excerpt(NamedTuple):
 
 def excerpts_of(file: Path, slot_s: int, warn: Warn) -> list[Excerpt]:
     """Return an excerpt for each start record in a file. Raises RunFileError."""
+    try:
+        return _excerpts(file, read_ordinary_file(file), slot_s)
+    except NotOrdinaryError:
+        return _excerpts(file, ((line, record) for line, record, _ in read_run_file(file, warn)), slot_s)
+
+
+def _excerpts(file: Path, entries: Iterable[tuple[int, Record]], slot_s: int) -> list[Excerpt]:
     excerpts = []
     writers: dict[Hashable, _Writer] = {}
     waiting: dict[_Writer, list[tuple[int, Record]]] = collections.defaultdict(list)
@@ -62,7 +69,7 @@ def excerpts_of(file: Path, slot_s: int, warn: Warn) -> list[Excerpt]:
             writer.add(records)
         waiting.clear()
 
-    for count, (line, record, _) in enumerate(read_run_file(file, warn), 1):
+    for count, (line, record) in enumerate(entries, 1):
         key = record.process or (record.run_id,)
         if isinstance(record, StartRecord):
             if key in writers:
@@ -112,7 +119,7 @@ class _Writer:
         start = self._start
         name = (start.hostname, [gpu.idx for gpu in start.gpus]) if start.is_usematcha else start.process
         reach = self._finished, self._running_for_s, self._length
-        identity = ascii((self._start_s, name))
+        identity = ascii((round(self._start_s, 3), name))  # pandas writes a time back with fewer digits
         return Excerpt(ascii(start.run_id or ""), identity, start.part or 1, *reach, pickle.dumps(self._kept))
 
     def _slot_of(self, total: EnergyRecord) -> float:

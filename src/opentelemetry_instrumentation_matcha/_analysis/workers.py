@@ -17,7 +17,8 @@ _MOST_WORKERS = 8  # a login node is shared
 _TASKS_PER_WORKER = 3  # so that none waits while its results are taken in
 _LEAST_TASKS = 3  # fewer are usually done before workers would have started
 
-Task, Result = TypeVar("Task"), TypeVar("Result")
+Task = TypeVar("Task")
+Result = TypeVar("Result")
 
 
 def map_on_cores(function: Callable[[Task], Result], tasks: Iterable[Task]) -> Iterator[Result]:

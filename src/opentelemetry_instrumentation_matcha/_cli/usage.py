@@ -15,8 +15,8 @@ from .._energy.tariff import Tariff
 from .._messages import CommandError, say
 from .._records.reader import RunFileError
 from .._runtime.settings import read_settings
-from .._views.stdout import print_document, print_json, print_text
-from .._views.usage import progress_bar, usage_csv, usage_document, usage_json, usage_notes
+from .._views.stdout import print_document, print_json
+from .._views.usage import print_csv, progress_bar, usage_document, usage_json, usage_notes
 from .dates import first_moment, last_moment
 from .flag_values import add_factors
 
@@ -63,7 +63,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print_json(usage_json(usage, files.unreadable))
     elif arguments.csv:
-        print_text(usage_csv(usage))
+        print_csv(usage)
         for note in usage_notes(usage, files.unreadable):
             say(note)
     else:

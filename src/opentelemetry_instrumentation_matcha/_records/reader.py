@@ -29,6 +29,7 @@ from .usematcha import Sessions
 
 _MOST_JOINED = 50_000  # records that follow another in its line, which are slow to read; the longest line holds fewer
 _MOST_REPEATED_STARTS = 1000  # fewer than of other lines, since each makes its reader set up a process
+_CHUNK_LENGTH = 2**18  # characters that are decoded in one call, and that still fit in a core's cache
 _MOST_HELD_BACK = 10_000  # records: two steps of thousands of ranks, and a bound if a job never steps again
 
 Warn = Callable[[str], None]
@@ -52,6 +53,14 @@ _DESCRIPTIONS: dict[object, str] = {
 
 class RunFileError(Exception):
     """A run file cannot be read. The message names the file and, where there is one, the line."""
+
+
+class NotOrdinaryError(Exception):
+    """A file needs the reader that mends lines and explains what is wrong with them."""
+
+
+class _ColumnsRecord(OtherRecord, tag="columns"):
+    """Every long file has one, which must not make it less than ordinary."""
 
 
 class _NotARecordError(Exception):
@@ -89,6 +98,28 @@ def read_run_file(file: Path, warn: Warn) -> Iterator[Entry]:
         yield from held_back
         raise
     yield from held_back
+
+
+def read_ordinary_file(file: Path) -> Iterator[tuple[int, Record]]:
+    """Yield each record with its line number, checked as by `read_run_file` but twice as fast.
+
+    Raises NotOrdinaryError at anything but whole, valid lines of our own format. `read_run_file` must then start again.
+    """
+    if not os.path.isfile(file):  # noqa: PTH113  a pipe cannot be read again, and Path.is_file can raise
+        raise NotOrdinaryError
+    first = 1
+    try:
+        with open_text(file) as text:
+            while chunk := text.read(_CHUNK_LENGTH) + text.readline(_CHUNK_LENGTH):
+                records = _chunk_decoder.decode_lines(chunk) if '"process"' in chunk else []
+                if not records or len(records) != chunk.count("\n") or not all(one.process for one in records):
+                    raise NotOrdinaryError
+                yield from enumerate(records, first)
+                first += len(records)
+    except (FileError, msgspec.DecodeError, RecursionError):
+        raise NotOrdinaryError from None
+    if first == 1:
+        raise NotOrdinaryError
 
 
 def find_record(line: str) -> Record | None:
@@ -361,4 +392,5 @@ def _describe(kind: Any) -> str:
 
 
 _decoder: msgspec.json.Decoder[Record] = msgspec.json.Decoder(functools.reduce(operator.or_, RECORD_TYPES.values()))
+_chunk_decoder: msgspec.json.Decoder[Record] = msgspec.json.Decoder(_decoder.type | _ColumnsRecord)
 _object_decoder = msgspec.json.Decoder(dict[str, Any])

@@ -18,6 +18,7 @@ from .._analysis.usage_files import Progress
 from .._messages import counted, printable
 from .document import Caption, Document, Group, Row, Table
 from .figures import UNKNOWN, clip, fixed, fixed_decimals, listed, watt_hours
+from .stdout import print_text
 
 _DECIMALS = {"gpu_hours": 1, "energy_kwh": 2, "cost": 2, "co2_g": 0}  # in the table, unless a figure needs more
 _COLUMNS = ("runs", *_DECIMALS, "lower_bound")
@@ -82,8 +83,8 @@ def usage_json(usage: Usage, unreadable: Sequence[str]) -> dict[str, object]:
     }
 
 
-def usage_csv(usage: Usage) -> str:
-    """Returns a heading and the rows. It has no total, so that a column's sum is right."""
+def print_csv(usage: Usage) -> None:
+    """Prints a heading and the rows. It has no total, so that a column's sum is right."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow([*map(_as_text, _key_columns(usage)), *_COLUMNS])
@@ -93,7 +94,9 @@ def usage_csv(usage: Usage) -> str:
         writer.writerow(
             [*(value if key in DATE_KEYS else _as_text(value or "") for key, value in named), *fields.values()]
         )
-    return text.getvalue().removesuffix("\n")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")  # another encoding could make two labels alike
+    print_text(text.getvalue().removesuffix("\n"))
 
 
 def usage_notes(usage: Usage, unreadable: Sequence[str]) -> Iterator[str]:
@@ -112,7 +115,7 @@ def usage_notes(usage: Usage, unreadable: Sequence[str]) -> Iterator[str]:
         yield f"no energy was measured for {counted(usage.runs_without_energy, 'run')}"
     if usage.shared_runs:
         divided = f"; {watt_hours(usage.shared_j)} that several measured counts once, and is divided evenly"
-        yield f"other jobs were on the GPUs of {counted(usage.shared_runs, 'run')}" + divided * bool(usage.shared_j)
+        yield f"{counted(usage.shared_runs, 'run')} shared a GPU or its sensor" + divided * bool(usage.shared_j)
     for runs, column, flag in (
         (usage.runs_without_price, "cost", "--price-per-kwh"),
         (usage.runs_without_carbon, "co2_g", "--co2-g-per-kwh"),
