@@ -175,8 +175,8 @@ def test_each_attempt_counts_on_its_own_day_and_host_without_the_wait(rows, tmp_
 def test_jobs_that_saw_each_other_on_a_card_divide_its_energy(rows, usage, tmp_path):
     write(tmp_path / "a.jsonl", job("a", 2, 2).end(shared=True))
     write(tmp_path / "b.jsonl", job("b", at=HOUR).end(shared=True))
-    write(tmp_path / "c.jsonl", job("c", gpus=(1,)).end(shared=True))
-    assert rows("--by", "run") == [("a", 1, 1.5, 1.5), ("b", 1, 0.5, 0.5), ("c", 1, 1.0, 1.0)]
+    write(tmp_path / "c.jsonl", *(job("c", at=at, gpus=(1,)).end(shared=True) for at in (0, HOUR / 2)))
+    assert rows("--by", "run") == [("a", 1, 1.5, 1.5), ("b", 1, 0.5, 0.5), ("c", 1, 1.5, 1.5)]
     assert "1.00 kWh that several measured counts once" in usage().out
 
 
@@ -262,6 +262,21 @@ def test_a_run_is_split_where_it_used_its_energy(rows, tmp_path, kind):
     assert rows("--since", "2027-02") == [(1, 1.0, 3.0)]
     assert rows("--since", "2027-01-31 23:54", "--until", "2027-02-01 00:00:36") == [(1, 0.11, 0.13)]
     assert rows("--since", "2027-02-01 01:00") == []
+
+
+def test_a_long_file_is_split_as_exactly_as_a_short_one(rows, tmp_path):
+    run = Recording(at=MIDNIGHT - 1500).add("columns", {"step": 0, "gpus": [{"idx": 0}]})
+    for second in range(3000):
+        run.step(HOUR * (1 if second < 1500 else 2)).energy()
+    write(tmp_path / "run.jsonl", run.end())
+    assert rows("--by", "day", columns=["energy_kwh"]) == [("2027-01-31", 1.5), ("2027-02-01", 3.0)]
+
+
+def test_a_clock_that_is_set_back_adds_no_hours_and_no_day(rows, tmp_path):
+    run = Recording(at=MIDNIGHT + HOUR).steps(5, KWH / 10, 360).energy()
+    run.now, run.began = run.now - 5 * HOUR, run.began - 5 * HOUR
+    (tmp_path / "run.jsonl").write_text(run.steps(5, KWH / 10, 360).energy().end().text())
+    assert rows("--by", "day") == [("2027-02-01", 1, 1.0, 1.0)]
 
 
 def test_a_cut_inside_a_quarter_hour_follows_the_running_totals(rows, tmp_path):

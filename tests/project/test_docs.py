@@ -69,7 +69,7 @@ def test_the_reference_has_every_name():
     [
         ("run", "command"),
         ("wrap", "command"),
-        *((command, command) for command in ("diff", "report", "doctor", "monitor", "upload")),
+        *((command, command) for command in ("diff", "report", "doctor", "monitor", "upload", "usage")),
         *((f"kernels {command}", "kernels") for command in ("summary", "inspect", "counters")),
     ],
 )

@@ -60,12 +60,15 @@ class _Charge(NamedTuple):
 
     values: Values
     gpu_key: str
-    interval: Interval
-    seconds: float  # of the interval, that no other process of the run has counted
+    intervals: list[Interval]  # the time that no other process of the run has counted
     energy_j: float | None
     tariff: Tariff
     is_lower_bound: bool
     is_shared: bool
+
+    @property
+    def seconds(self) -> float:
+        return round(sum(end - start for start, end in self.intervals), 6)  # a Unix time holds no more digits
 
 
 class RunUsage(NamedTuple):
@@ -147,7 +150,7 @@ def add_up(runs: Iterable[RunUsage], query: Query) -> Usage:
             else:
                 _add(usage, charge, 1.0)
     for charges in shared.values():
-        for charge, share in zip(charges, _even_shares([charge.interval for charge in charges]), strict=True):
+        for charge, share in zip(charges, _even_shares(charges), strict=True):
             _add(usage, charge, share)
             usage.shared_j += (charge.energy_j or 0.0) * (1 - share)
     return usage
@@ -172,22 +175,19 @@ def _count_run(usage: Usage, run: RunUsage) -> None:
         usage.label_names.update(run.label_names)
 
 
-def _even_shares(intervals: Sequence[Interval]) -> Iterator[float]:
-    """Yield the share that each interval keeps, if every moment is divided evenly among those that hold it."""
+def _even_shares(charges: Sequence[_Charge]) -> Iterator[float]:
+    """Yield the share that each charge on one GPU keeps, if every moment is divided evenly among those that hold it."""
     changes: dict[float, int] = collections.defaultdict(int)
-    for start, end in intervals:
+    for start, end in itertools.chain.from_iterable(charge.intervals for charge in charges):
         changes[start] += 1
         changes[end] -= 1
-    moments = sorted(changes)
-    holders = itertools.accumulate(changes[moment] for moment in moments)
-    lost = (
-        (end - start) * (1 - 1 / max(1, count))
-        for (start, end), count in zip(itertools.pairwise(moments), holders, strict=False)
-    )
-    lost_until = dict(zip(moments, itertools.accumulate(lost, initial=0.0), strict=True))
-    return (
-        1 - (lost_until[end] - lost_until[start]) / (end - start) if end > start else 1.0 for start, end in intervals
-    )
+    lost_s, lost_until, holders, before = 0.0, {}, 0, 0.0  # by whoever held the GPU throughout
+    for moment in sorted(changes):
+        lost_s += (moment - before) * (1 - 1 / holders) if holders else 0.0
+        lost_until[moment], holders, before = lost_s, holders + changes[moment], moment
+    for charge in charges:
+        lost_s = sum(lost_until[end] - lost_until[start] for start, end in charge.intervals)
+        yield 1 - lost_s / charge.seconds if charge.seconds else 1.0
 
 
 # One run's charges
@@ -211,15 +211,14 @@ def _charges(run: Run, query: Query) -> Iterator[_Charge]:
         # One run id may cover several commands, as in a Slurm script, so a process's own labels come first.
         names = labels | process.labels, resource | process.resource
         own_tariff = Tariff.first_known(query.given, process.tariff, tariff)
+        moved_s = process.start - process.stamped_start  # as a run's launches are laid end to end
         periods = list(_periods(process, query))
         for gpu, gpu_j in _gpus(process, total.counted_j.get(process)):
             for day, (start, end), share in periods:
-                moved_s = process.start - process.stamped_start
                 yield _Charge(
                     tuple(_value(key, process, gpu, day, *names) or None for key in query.keys),
                     gpu.key,
-                    (start, end),
-                    _uncovered_s(start + moved_s, end + moved_s, counted[gpu.key]) if gpu.key else 0.0,
+                    _uncovered(start, end, counted[gpu.key], moved_s) if gpu.key else [],
                     None if gpu_j is None else gpu_j * share,
                     own_tariff,
                     is_short or total.energy_j is None,
@@ -271,13 +270,14 @@ def _gpus(process: Process, counted_j: float | None) -> list[tuple[Gpu, float | 
     return gpus or [(Gpu("", ""), None)]  # a run without a GPU is still a run
 
 
-def _uncovered_s(start: float, end: float, covered: Iterable[Interval]) -> float:
-    """Return how much of a stretch of time is in none of some sorted intervals."""
-    seconds = 0.0
-    for since, until in covered:
-        seconds += max(0.0, min(since, end) - start)
-        start = max(start, until)
-    return seconds + max(0.0, end - start)
+def _uncovered(start: float, end: float, covered: Iterable[Interval], moved_s: float) -> list[Interval]:
+    """Return the parts of a stretch that are in none of some sorted intervals, whose clock is `moved_s` ahead."""
+    parts = []
+    for since, until in (*covered, (math.inf, math.inf)):
+        if (stop := min(since - moved_s, end)) > start:
+            parts.append((start, stop))
+        start = max(start, until - moved_s)
+    return parts
 
 
 # Dates
