@@ -24,7 +24,7 @@ gc.set_threshold(50_000)  # at the usual 700, full collections keep walking thro
 
 _JOB_PREFIXES = (
     *("OTEL_", "MATCHA_", "_MATCHA_", "PYTHON_MATCHA_", "TRACEPARENT"),
-    *("SLURM_", "OMPI_", "PMI", "PALS_", "TORCHELASTIC_"),
+    *("SLURM_", "OMPI_", "PMI", "PALS_", "TORCHELASTIC_", "KUBERNETES_", "K8S_", "POD_", "MY_POD_"),
 )
 # Groups and folders of real jobs start first, so that no worker is left to finish a long one alone.
 _FIRST = ("torch-jobs", "job/", "runtime/", "project/", "frameworks", "kernels/", "wrapper/", "upload/", "monitor/")

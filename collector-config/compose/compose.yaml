@@ -1,4 +1,4 @@
-# A collector, Prometheus with matcha's alert rules, and Grafana with its dashboard, for the jobs on this machine.
+# A collector, Prometheus with matcha's rules, and Grafana with its dashboards, for the jobs on this machine.
 # NOT RUN: no container has been started from this file. docs/dashboards.md says what has been checked.
 #
 #   docker compose --file collector-config/compose/compose.yaml up --detach
@@ -21,11 +21,13 @@ services:
     command:
       - --config.file=/etc/matcha/compose/prometheus.yaml
       - --storage.tsdb.path=/prometheus
+      - --storage.tsdb.retention.time=100d # a quarter's usage; the default is 15 days
       - --web.enable-otlp-receiver
     ports: ["127.0.0.1:9090:9090"]
     volumes:
       - ./prometheus.yaml:/etc/matcha/compose/prometheus.yaml:ro
       - ../prometheus/alerts.yaml:/etc/matcha/prometheus/alerts.yaml:ro
+      - ../prometheus/usage.yaml:/etc/matcha/prometheus/usage.yaml:ro
       - prometheus:/prometheus
 
   grafana:
@@ -49,6 +51,7 @@ services:
       - ./grafana-datasources.yaml:/etc/grafana/provisioning/datasources/matcha.yaml:ro
       - ./grafana-dashboards.yaml:/etc/grafana/provisioning/dashboards/matcha.yaml:ro
       - ../grafana/dashboard.json:/etc/matcha/dashboards/dashboard.json:ro
+      - ../grafana/usage.json:/etc/matcha/dashboards/usage.json:ro
     depends_on: [prometheus]
 
 volumes:

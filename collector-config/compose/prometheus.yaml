@@ -2,6 +2,7 @@
 
 rule_files:
   - ../prometheus/alerts.yaml
+  - ../prometheus/usage.yaml
 
 storage:
   tsdb:

@@ -1,9 +1,11 @@
-"""Prints dashboard.json. It needs Python 3.11 and grafana-foundation-sdk, which the `test` dependency group pins.
+"""Writes dashboard.json and usage.json. It needs Python 3.11 and grafana-foundation-sdk, which the `test` group pins.
 
-python collector-config/grafana/build.py > collector-config/grafana/dashboard.json
+python collector-config/grafana/build.py collector-config/grafana
 """
 
 import json
+import sys
+from pathlib import Path
 
 import queries as q
 from grafana_foundation_sdk.builders import bargauge, common, dashboard, prometheus, stat, statetimeline, timeseries
@@ -56,8 +58,8 @@ def tile(title, description, expr, unit, legend="__auto", width=4):
     return built.reduce_options(last_value()).graph_mode(style.BigValueGraphMode.NONE).thresholds(colors("text"))
 
 
-def bars(title, description, expr, legend, unit, height=8):
-    built = panel(bargauge, title, description, 8, height).with_target(query(expr, legend).instant())
+def bars(title, description, expr, legend, unit, width=8, height=8):
+    built = panel(bargauge, title, description, width, height).with_target(query(expr, legend).instant())
     built.reduce_options(last_value()).orientation(style.VizOrientation.HORIZONTAL).unit(unit).min(0)
     built.display_mode(style.BarGaugeDisplayMode.BASIC).sizing(style.BarGaugeSizing.MANUAL).max_viz_height(40)
     built.display_name(legend.replace("{{", "${__field.labels.").replace("}}", "}"))  # or a lone bar has no name
@@ -143,14 +145,37 @@ def run():
         bars("Energy by phase", "Each phase's share of the energy of all phases, over the time range.",
              f"sort_desc({q.phase_shares()})", "{{matcha_phase}} · " + RUN, "percentunit")
             .decimals(0).max(1).no_value("No phases recorded"),
-        graph("Energy per token", "Where the job records tokens.", q.energy_per_token(), RUN, "joule").min(0),
-        graph("Tokens per second", "Where the job records tokens.", q.tokens_per_second(), RUN, "short").min(0),
+        *work("token", q.TOKENS),
         graph("Loss", "The ranks' mean, where the job records a value named loss.", q.loss(), RUN, "none"),
+        *work("sample", q.SAMPLES),
         graph("Power by GPU", "Mean power, from the energy counter.", q.gpu_power(), GPU, "watt").min(0),
         graph("Utilisation", "The part of the time that a kernel ran.",
-              q.gauge("", '__name__=~"hw_gpu_utilization(_ratio)?", '), GPU, "percentunit").min(0).max(1),
-        graph("Memory in use", "The GPU's own.", q.gauge("hw_gpu_memory_usage_bytes"), GPU, "bytes").min(0),
+              q.gauge("", '__name__=~"hw_gpu_utilization(_ratio)?", '), GPU, "percentunit", width=12).min(0).max(1),
+        graph("Memory in use", "The GPU's own.", q.gauge("hw_gpu_memory_usage_bytes"), GPU, "bytes", width=12).min(0),
     ]
+
+
+def work(unit, counter):
+    return [
+        graph(f"Energy per {unit}", f"Of the whole run, after its warm-up. Every rank must count {unit}s and measure "
+              "energy, and all the run's hosts must be chosen.", q.energy_per_unit(counter), RUN, "joule").min(0),
+        graph(f"{unit.title()}s per second", f"Of the ranks on the chosen hosts, if each of them counts {unit}s.",
+              q.per_second(counter), RUN, "short").min(0),
+    ]
+
+
+def usage():
+    figures = [
+        ("Energy", "The GPUs' own, without the PUE.", q.used_kwh(), "suffix: kWh", "No runs"),
+        ("GPU-hours", "The time for which runs had GPUs, busy or not.", q.used_gpu_hours(), "suffix: h", "No runs"),
+        ("Cost", "Energy times the PUE and the price.", q.charged("$price"), "locale", "Enter a price"),
+        ("Carbon", "Energy times the PUE and the grams of CO2.", q.charged("$co2"), "massg", "Enter the CO2 per kWh"),
+    ]
+    totals = [tile(title, text, f"sum({expr})", unit, width=6).no_value(empty).decimals(2)
+              for title, text, expr, unit, empty in figures]
+    rows = [bars(f"{title} by label", text, f"sort_desc({expr})", "{{group}}", unit, width=12, height=10)
+            .no_value(empty).decimals(2) for title, text, expr, unit, empty in figures]
+    return totals + rows
 # fmt: on
 
 
@@ -160,22 +185,55 @@ def variable(name, label, matchers, everything):
     return built.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED).sort(model.VariableSort.ALPHABETICAL_ASC)
 
 
-def build():
-    board = dashboard.Dashboard("GPU energy").uid("matcha").tags(["matcha", "gpu", "energy"]).time("now-1h", "now")
+def chosen(text, value=None):
+    return model.VariableOption(True, text, text if value is None else value)
+
+
+def text_box(name, label, default=""):
+    return dashboard.TextBoxVariable(name).label(label).default_value(default).current(chosen(default))
+
+
+def energy_board():
+    board = dashboard.Dashboard("GPU energy").uid("matcha").time("now-1h", "now")
     board.description("Power, energy and stragglers of training runs, from opentelemetry-instrumentation-matcha")
     board.refresh("30s").tooltip(model.DashboardCursorSync.CROSSHAIR)
-    board.with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
-    board.with_variable(variable("run", q.RUN, f'{q.RUN}!=""', ".+"))  # other programs export hw.* too
-    board.with_variable(variable("host", "host_name", q.ANY_HOST, ".*"))
-    for title, panels in {"Fleet": fleet(), "Stragglers": stragglers(), "Run": run()}.items():
+    variables = [
+        variable("run", q.RUN, f'{q.RUN}!=""', ".+"),  # other programs export hw.* too
+        variable("host", "host_name", q.ANY_HOST, ".*"),
+    ]
+    return build(board, variables, {"Fleet": fleet(), "Stragglers": stragglers(), "Run": run()})
+
+
+def usage_board():
+    board = dashboard.Dashboard("GPU usage").uid("matcha-usage").time("now-30d", "now")
+    board.description("Energy, GPU-hours, cost and carbon by label, from opentelemetry-instrumentation-matcha")
+    by = dashboard.QueryVariable("by").label("By").datasource(SOURCE).query("label_names()").regex(q.GROUPS)
+    by.refresh(model.VariableRefresh.ON_TIME_RANGE_CHANGED).sort(model.VariableSort.ALPHABETICAL_ASC)
+    source = dashboard.CustomVariable("source").label("Source").current(chosen(*next(iter(q.SOURCES.items()))))
+    variables = [
+        by.current(chosen("matcha_label_team")),
+        text_box("price", "Price per kWh"),
+        text_box("co2", "Grams of CO2 per kWh"),
+        text_box("pue", "PUE", "1"),
+        source.values(",".join(f"{name} : {pattern}" for name, pattern in q.SOURCES.items())),
+    ]
+    return build(board, variables, {"Over the time range": usage()})
+
+
+def build(board, variables, rows):
+    board.tags(["matcha", "gpu", "energy"])
+    for each in dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"), *variables:
+        board.with_variable(each)
+    for title, panels in rows.items():
         board.with_row(dashboard.Row(title))
         for each in panels:
             board.with_panel(each)
     built = board.build()
     for number, each in enumerate(built.panels, 1):
         each.id_val = number
-    return built
+    return json.dumps(built, cls=JSONEncoder, indent=2) + "\n"
 
 
 if __name__ == "__main__":
-    print(json.dumps(build(), cls=JSONEncoder, indent=2))
+    for name, text in {"dashboard.json": energy_board(), "usage.json": usage_board()}.items():
+        Path(sys.argv[1], name).write_text(text, encoding="utf-8")

@@ -1,4 +1,4 @@
-"""The dashboard's PromQL.
+"""The dashboards' PromQL.
 
 One GPU or rank can arrive as several series: from two runs that share it, from two exporters, or from before and after
 a restart. So nothing is added up until it has been reduced to one series for each. Release 0.1.0 sent no start time
@@ -19,7 +19,11 @@ NOW = "2m"  # two exports at the SDK's default interval; a pushed series otherwi
 STEP = "$__rate_interval"
 RANGE = "$__range"
 LATEST_EXPORT_S = 5  # however often a job exports, a point may be this long on its way
+LEAST_STEPPING = 0.25  # of a window; in less, the seconds by which the count is ahead would show
 
+STEPS = "matcha_train_step_duration_seconds_count"
+TOKENS = "matcha_train_tokens_total"
+SAMPLES = "matcha_train_samples_total"
 ENERGY = f'hw_energy_joules_total{{hw_type="gpu", {CHOSEN}}}'
 WITH_START = ENERGY.replace("{", '{matcha_start_time!="", ', 1)
 WITHOUT_START = ENERGY.replace("{", '{matcha_start_time="", ', 1)
@@ -117,13 +121,31 @@ def energy_per_step(window: str) -> str:
     )
 
 
-def energy_per_token() -> str:
-    tokens = per_step("matcha_train_tokens_total", "matcha_train_step_duration_seconds_count")
-    return f"{energy_per_step(STEP)}\n  / (sum by ({RUN}) ({tokens}) > 0)"
+def energy_per_unit(counter: str) -> str:
+    """Per token or per sample. It is absent unless the energy and the count cover the same ranks and the same steps.
+
+    The count includes the warm-up step and runs a few seconds ahead of the energy. So a rank must have been past its
+    warm-up when the window began, and must have stepped for a good part of the window.
+    """
+    steps = f"{STEPS}{{{CHOSEN}}}"
+    conditions = [
+        _rate(counter, RANK, STEP),
+        f"{_rate('matcha_train_step_energy_joules_count', RANK, STEP)} > 0",
+        f"{_rate('matcha_train_step_duration_seconds_sum', RANK, STEP)} > {LEAST_STEPPING}",
+    ]
+    covered = "\n    and ".join(conditions)
+    at_work = f"rate({STEPS}{{{ANY_HOST}}}[{STEP}]) > 0 or rate({counter}{{{ANY_HOST}}}[{STEP}]) > 0"
+    return (
+        f"{energy_per_step(STEP)}\n  / (sum by ({RUN}) ({per_step(counter, STEPS)}) > 0)\n"
+        f"unless on ({RUN}) (({at_work})\n  unless on ({RANK}) ({covered}))\n"
+        f"unless on ({RUN}) ({steps} unless {steps} offset {STEP})"
+    )
 
 
-def tokens_per_second() -> str:
-    return f"sum by ({RUN}) (max by ({RANK}) (rate(matcha_train_tokens_total{{{CHOSEN}}}[{STEP}])))"
+def per_second(counter: str) -> str:
+    """Tokens or samples. It is absent if a rank takes steps and counts none, since the sum would be too small."""
+    rates = f"max by ({RANK}) (rate({counter}{{{CHOSEN}}}[{STEP}]))"
+    return f"sum by ({RUN}) ({rates})\nunless on ({RUN}) ({_rate(STEPS, RANK, STEP)} > 0 unless {rates})"
 
 
 def loss() -> str:
@@ -151,3 +173,34 @@ def against_median(window: str) -> str:
 
     peers = f"{RUN}, hw_model"
     return f"{power(CHOSEN)}\n  / on ({peers}) group_left\nquantile by ({peers}) (0.5, {power(ANY_HOST)})"
+
+
+# The usage dashboard, whose variables are $by, $source and the factors
+
+NO_LABEL = "(no label)"
+GROUPS = "/^(matcha_label_.+|slurm_.+|k8s_.+|host_name|hw_model|matcha_run_id)$/"
+SOURCES = {"Counters": "hw_.+|matcha_.+", "Recording rules": "usage:.+"}  # each matches the names of its series
+
+
+def _used(counter: str, recorded: str) -> str:
+    """What was used in the range, by `group`. A counter with no earlier point began in the range, and counts whole."""
+    counted = f'{{__name__="{counter}", __name__=~"$source", hw_type="gpu", {RUN}!=""}}'
+    last = f"topk by ({COUNTER}) (1, max_over_time({counted}[{RANGE}]))"
+    before = f"max by ({COUNTER}) (max_over_time({counted}[1d] offset {RANGE}))"
+    added = f'sum_over_time({{__name__="{recorded}", __name__=~"$source"}}[{RANGE}])'
+    each = f"{last}\n  - on ({COUNTER}) group_left () {before}\n  or on ({COUNTER}) {last}\n  or {added}"
+    grouped = f'label_replace(sum by ($by) (({each}) > 0), "group", "$1", "$by", "(?s)(.*)")'
+    return f'label_replace({grouped}, "group", "{NO_LABEL}", "group", "")'
+
+
+def used_kwh() -> str:
+    return f"{_used('hw_energy_joules_total', 'usage:matcha_energy_joules:added')} / 3.6e6"
+
+
+def used_gpu_hours() -> str:
+    return f"{_used('matcha_gpu_time_seconds_total', 'usage:matcha_gpu_seconds:added')} / 3600"
+
+
+def charged(per_kwh: str) -> str:
+    """The `+ 0` keeps the query valid while the factor's box is empty, and then it has no result."""
+    return f"{used_kwh()} * $pue * ({per_kwh} + 0) > 0"

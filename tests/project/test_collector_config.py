@@ -276,8 +276,9 @@ def test_compose_takes_metrics_from_the_collector_to_prometheus_and_its_rules():
     assert collector["exporters"]["otlp_http"]["endpoint"] == "http://prometheus:9090/api/v1/otlp"
     assert "--web.enable-otlp-receiver" in services()["prometheus"]["command"]
     config = flag("prometheus", "--config.file")
-    (rules,) = load(inside("prometheus", config))["rule_files"]
-    assert inside("prometheus", posixpath.join(config, "..", rules)) == (FOLDER / "prometheus/alerts.yaml").resolve()
+    names = load(inside("prometheus", config))["rule_files"]
+    files = {inside("prometheus", posixpath.join(config, "..", name)) for name in names}
+    assert files == set(FOLDER.resolve().glob("prometheus/*.yaml"))
 
 
 def test_compose_provisions_grafana():

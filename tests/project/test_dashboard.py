@@ -13,7 +13,7 @@ import pytest
 from opentelemetry_instrumentation_matcha import _semconv as names
 from support.histories import Gpu, Job, during, series_of
 from support.jobs import ROOT
-from support.prometheus import DASHBOARD, PANELS, RULES, Prometheus, View, documented, needs_prometheus
+from support.prometheus import BOARDS, PANELS, RULES, Prometheus, View, documented, needs_prometheus
 
 MANUAL = (ROOT / "docs/dashboards.md").read_text(encoding="utf-8")
 BEGAN = (time.time() // 86400 - 1) * 86400
@@ -21,6 +21,8 @@ SCRAPED = {"job": "scrape", "instance": "a:9400"}
 ELSEWHERE = {"job": "otlp", "instance": "2"}
 PHASES = {"forward": 0.25, "backward": 0.75}
 AWKWARD = ["a.c", "abc", "a|b", "lr=3e-4 (x+y)*", "[0]{2}?", r"c:\runs\d$^", "it's", "läuft"]
+
+every_board = pytest.mark.parametrize("board", BOARDS.values(), ids=list(BOARDS))
 
 
 def sdk(module):
@@ -35,22 +37,24 @@ def as_grafana_reads_it(dashboard):
     return json.loads(json.dumps(read, cls=sdk("cog.encoder").JSONEncoder))
 
 
-def test_the_file_is_what_its_source_builds():
+def test_the_files_are_what_their_source_builds(tmp_path):
     sdk("builders")
-    built = subprocess.check_output([sys.executable, "-B", ROOT / "collector-config/grafana/build.py"])
-    assert json.loads(built) == DASHBOARD
+    subprocess.run([sys.executable, "-B", ROOT / "collector-config/grafana/build.py", tmp_path], check=True)
+    assert {file.name: json.loads(file.read_bytes()) for file in tmp_path.iterdir()} == BOARDS
 
 
 @pytest.mark.filterwarnings("ignore:Prefer using dashboardv2")  # which older Grafanas cannot read
-def test_every_key_is_in_grafanas_schema():
-    assert as_grafana_reads_it(DASHBOARD) == DASHBOARD
-    misspelt = copy.deepcopy(DASHBOARD)
+@every_board
+def test_every_key_is_in_grafanas_schema(board):
+    assert as_grafana_reads_it(board) == board
+    misspelt = copy.deepcopy(board)
     misspelt["panels"][1]["options"]["colourMode"] = "value"
-    assert as_grafana_reads_it(misspelt) == DASHBOARD
+    assert as_grafana_reads_it(misspelt) == board
 
 
-def test_the_panels_fill_the_grid_and_none_overlaps():
-    boxes = [panel["gridPos"] for panel in DASHBOARD["panels"]]
+@every_board
+def test_the_panels_fill_the_grid_and_none_overlaps(board):
+    boxes = [panel["gridPos"] for panel in board["panels"]]
     cells = [(box["y"] + y, box["x"] + x) for box in boxes for y in range(box["h"]) for x in range(box["w"])]
     assert sorted(cells) == [(y, x) for y in range(len(cells) // 24) for x in range(24)]
 
@@ -113,6 +117,10 @@ JOBS = [
     job("late"),
     job("late", host="late-2", first_rank=2, start=10.3, every_s=60),
     job("lost", [Gpu(), Gpu(), Gpu(lost=during(30, 99, True, False))]),
+    job("warm-up", warmup_tokens=50_000, step_s=during(0, 6, None, 1.0)),
+    *(job(run, [Gpu()]) for run in ("one batch", "half counted")),
+    job("one batch", [Gpu()], host="one batch-2", first_rank=1, tokens=0),
+    job("half counted", [Gpu()], host="half counted-2", first_rank=1, tokens=None),
     *(job(run, [Gpu(100 + n)], host=f"node.{n}", start=55) for n, run in enumerate(AWKWARD)),
 ]
 OTHERS = {
@@ -175,6 +183,27 @@ def test_the_manuals_power_holds_through_a_restart(view, run):
 def test_a_host_that_joins_hides_no_other(view, run, watts):
     line = only(view(5, 16, run=[run]).lines("Power"))
     assert (line, line[-1]) == (sorted(line), watts)
+
+
+@needs_prometheus
+@pytest.mark.parametrize(
+    ("run", "tokens"),
+    [*((run, 2000) for run in ("twice", "requeued", "warm-up")), ("crowded", 4000), ("one batch", 1000)],
+)
+def test_energy_per_token_and_per_sample_is_right_from_start_to_end(view, run, tokens):
+    for unit, count in {"token": tokens, "sample": tokens / 100}.items():
+        line = only(view(end=80, run=[run]).lines(f"Energy per {unit}"))
+        assert len(line) > 90
+        assert line == pytest.approx([1200 / count] * len(line))
+        assert only(view(run=[run]).panel(f"{unit.title()}s per second")) == pytest.approx(count)
+
+
+@needs_prometheus
+def test_the_work_of_some_ranks_is_never_set_against_the_energy_of_others(view):
+    half = view(run=["half counted"])
+    assert half.panel("Energy per step")
+    assert [half.lines(title) for title in ("Energy per token", "Energy per sample", "Tokens per second")] == [{}] * 3
+    assert view(host=["one batch"]).lines("Energy per token") == {}
 
 
 @needs_prometheus

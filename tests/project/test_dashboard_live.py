@@ -12,7 +12,7 @@ import yaml
 
 from support.jobs import INSTRUMENT, MATCHA, eventually, free_port
 from support.nvml import GPU_IS_LOST, IDLE_W
-from support.prometheus import PANELS, RULES, Prometheus, View, needs_prometheus
+from support.prometheus import PANELS, RULES, Prometheus, UsageView, View, needs_prometheus
 
 pytestmark = needs_prometheus
 
@@ -81,6 +81,7 @@ def live(jobs):
         wait_for(f'hw_status{{hw_state="failed"}} offset {WINDOW_S}s == 1')
         wait_for(f"count(matcha_train_step_energy_joules_count offset {WINDOW_S}s) == 2")
         wait_for("count(ALERTS) >= 4")
+        wait_for(f"count_over_time(hw_energy_joules_total[{WINDOW_S}s]) > {WINDOW_S}")  # scrapes time out under load
         now = time.time()
         yield prometheus, now, sum(WATTS[:3]) * (now - began - LAG_S) + WATTS[3] * (lost - began)
         jobs.finish(job)
@@ -123,6 +124,8 @@ def truth(run_j):
         "Energy by phase": phases,
         "Energy per token": {RUN: near(step_j / (2 * TOKENS), 0.2)},
         "Tokens per second": {RUN: near(2 * TOKENS / STEP_S, 0.2)},
+        "Energy per sample": {},
+        "Samples per second": {},
         "Loss": {RUN: 2.5},
         "Power by GPU": by_gpu({index: near(WATTS[index], 0.1) for index in range(3)}),
         "Utilisation": by_gpu({0: near(0.9, 1e-9), 1: near(0.9, 1e-9), 2: 0}),
@@ -145,6 +148,10 @@ def test_every_query_tells_the_truth(live):
     view = View(prometheus, now - WINDOW_S, now)
     assert (view.options("run"), view.options("host")) == ([RUN], [HOST])
     check_rules(prometheus, now)
+    usage = UsageView(prometheus, now - 3600, now, by="matcha_run_id")
+    assert usage.panel("Energy by label") == {RUN: near(run_j / 3.6e6, 0.12)}
+    mean_w = 1000 * usage.panel("Energy")[""] / usage.panel("GPU-hours")[""]
+    assert sum(WATTS[:3]) / 4 * 0.9 < mean_w < sum(WATTS) / 4
 
 
 def check_rules(prometheus, now):

@@ -39,6 +39,8 @@ class Job:
     host: str = "a"
     first_rank: int = 0
     ranks_per_gpu: int = 1
+    tokens: int | None = 1000  # of each rank in each step, in samples of 100; None if they are not counted
+    warmup_tokens: int = 0
     phases: dict = field(default_factory=dict)
     every_s: int = 60
     attempt: int | None = None
@@ -55,6 +57,7 @@ class Job:
             device |= {"matcha_start_time": str(round(began * 60_000))} if self.has_start_time else {}
             ranks = [self.first_rank + index * self.ranks_per_gpu + n for n in range(self.ranks_per_gpu)]
             joules, steps, step_joules = _at(gpu.watts, began) * (self.start - began) * 60, 0, 0
+            stepping_s, tokens = 0, self.warmup_tokens
             for second in range(round(self.start * 60) + self.every_s, round(self.end * 60) + 1, self.every_s):
                 minute = (second - self.every_s) / 60
                 used = 0 if _at(gpu.lost, minute) else _at(gpu.watts, minute) * self.every_s
@@ -63,12 +66,16 @@ class Job:
                     yield name, shared | device | {"hw_type": "gpu"} | labels, second, value
                 if step_s := _at(self.step_s, minute):
                     steps, step_joules = steps + self.every_s / step_s, step_joules + used
+                    stepping_s, tokens = stepping_s + self.every_s, tokens + (self.tokens or 0) * self.every_s / step_s
+                for rank in ranks if self.tokens is not None and (steps or tokens) else ():
+                    yield "matcha_train_tokens_total", shared | {"matcha_rank": str(rank)}, second, tokens
+                    yield "matcha_train_samples_total", shared | {"matcha_rank": str(rank)}, second, tokens / 100
                 for rank in ranks if steps else ():
                     labels = shared | {"matcha_rank": str(rank)}
                     yield "matcha_train_step_energy_joules_sum", labels, second, step_joules
                     yield "matcha_train_step_energy_joules_count", labels, second, steps
                     yield "matcha_train_step_duration_seconds_count", labels, second, steps
-                    yield "matcha_train_tokens_total", labels, second, 1000 * steps
+                    yield "matcha_train_step_duration_seconds_sum", labels, second, stepping_s
                     for phase, share in self.phases.items():
                         in_phase = labels | {"matcha_phase": phase}
                         yield "matcha_train_phase_energy_joules_total", in_phase, second, share * step_joules

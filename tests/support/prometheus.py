@@ -13,9 +13,12 @@ import pytest
 from .jobs import ROOT, eventually, free_port
 
 RULES = ROOT / "collector-config/prometheus/alerts.yaml"
-DASHBOARD = json.loads((ROOT / "collector-config/grafana/dashboard.json").read_text(encoding="utf-8"))
-PANELS = {panel["title"]: panel for panel in DASHBOARD["panels"] if panel["type"] != "row"}
-VARIABLES = {variable["name"]: variable for variable in DASHBOARD["templating"]["list"]}
+USAGE_RULES = RULES.with_name("usage.yaml")
+BOARDS = {file.name: json.loads(file.read_bytes()) for file in sorted(ROOT.glob("collector-config/grafana/*.json"))}
+PANELS, USAGE_PANELS = (
+    {panel["title"]: panel for panel in board["panels"] if panel["type"] != "row"} for board in BOARDS.values()
+)
+VARIABLES = {variable["name"]: variable for board in BOARDS.values() for variable in board["templating"]["list"]}
 
 needs_prometheus = pytest.mark.skipif(
     not (shutil.which("prometheus") and shutil.which("promtool")), reason="Prometheus is not installed"
@@ -79,6 +82,8 @@ class Prometheus:
 class View:
     """The dashboard over a time range. A variable that is not given a list of values is All."""
 
+    _panels = PANELS
+
     def __init__(self, prometheus, start, end, rate_interval_s=120, **chosen):
         self._prometheus, self._start, self._end = prometheus, start, end
         self._values = {name: _pattern(VARIABLES[name], chosen.get(name)) for name in ("run", "host")}
@@ -89,7 +94,7 @@ class View:
         }
 
     def _filled(self, text):
-        return re.sub(r"\$(\w+)", lambda match: self._values[match[1]], text)
+        return re.sub(r"\$([a-z_]\w*)", lambda match: self._values[match[1]], text)
 
     def options(self, variable):
         selector, label = re.fullmatch(r"label_values\((.+), (\w+)\)", VARIABLES[variable]["query"]).groups()
@@ -102,16 +107,35 @@ class View:
 
     def panel(self, title):
         """What a panel shows at the end of the range, by legend."""
-        (target,) = PANELS[title]["targets"]
+        (target,) = self._panels[title]["targets"]
         rows = self._prometheus.query(self._filled(target["expr"]), time=self._end)
         return _by_legend(target, rows)
 
     def lines(self, title):
         """Every value that a panel draws over the range, by legend."""
-        (target,) = PANELS[title]["targets"]
+        (target,) = self._panels[title]["targets"]
         times = {"start": self._start, "end": self._end, "step": self._values["__interval"]}
         result = self._prometheus.get("query_range", query=self._filled(target["expr"]), **times)["result"]
         return _by_legend(target, [(row["metric"], [float(value) for _, value in row["values"]]) for row in result])
+
+
+class UsageView(View):
+    """The usage dashboard over a time range. `source` is the name of one of that variable's options."""
+
+    _panels = USAGE_PANELS
+
+    def __init__(self, prometheus, start, end, source="Counters", **typed):
+        super().__init__(prometheus, start, end)
+        self._values |= {name: VARIABLES[name]["current"]["value"] for name in ("by", "price", "co2", "pue")} | typed
+        self._values["source"] = dict(pair.split(" : ") for pair in VARIABLES["source"]["query"].split(","))[source]
+
+    def labels(self):
+        """The options of the variable `by`."""
+        names = self._prometheus.get("labels", start=self._start, end=self._end)
+        return [name for name in names if re.search(VARIABLES["by"]["regex"].strip("/"), name)]
+
+    def promql(self, title):
+        return self._filled(self._panels[title]["targets"][0]["expr"])
 
 
 def _by_legend(target, rows):
