@@ -114,7 +114,7 @@ def configure_sdk(distro_version: str, resource: dict[str, str]) -> None:
     """Set up the SDK from the standard variables, with the class that it offers to distros."""
     from opentelemetry.sdk._configuration import _OTelSDKConfigurator
 
-    configurator = _OTelSDKConfigurator()  # type: ignore[no-untyped-call]
+    configurator: Any = _OTelSDKConfigurator()  # type: ignore[no-untyped-call]
     configurator.configure(auto_instrumentation_version=distro_version, resource_attributes=resource)
 
 
