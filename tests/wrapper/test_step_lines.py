@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import re
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from opentelemetry_instrumentation_matcha._wrapper.own_steps import OwnSteps
 from opentelemetry_instrumentation_matcha._wrapper.step_lines import JobLog
 from support.nvml import GPU_IS_LOST
 
+IDLE_W = 70
 LABELLED = Path(__file__).parents[3] / "shared" / "data" / "loglines-more.json"
 
 
@@ -134,15 +136,38 @@ LINES = [f"step {n} loss 2.5" for n in (1, 2, 3)]
 def test_a_bare_bar_counts_only_if_it_turns_out_to_train(bench, lines, last_steps):
     with wrapped(bench) as log:
         for line in lines:
-            log(3, f"{line}\n")
+            log(3, f"{line}\n", IDLE_W)
     assert [last for last, _ in counted(bench)] == last_steps
 
 
+@pytest.mark.parametrize(
+    "before", [[], whole_bar(800, rate=90), whole_bar(800, rate=900)], ids=["none", "slow", "fast"]
+)
+@pytest.mark.parametrize(("step_s", "steps"), [(0.2, 40), (3, 5), (10, 3)])
+def test_a_bare_bar_counts_within_seconds_while_the_gpu_works(bench, before, step_s, steps):
+    with wrapped(bench) as log:
+        for line in before:
+            log(3, f"{line}\n", IDLE_W)
+        for count in range(1, steps + 1):
+            log(step_s, f"{bar(count, 999)}\n", 400)
+            assert len(counted(bench)) >= count - 1 - math.ceil(5 / step_s)
+    assert counted(bench) == [(count, 1) for count in range(2, steps + 1)]
+
+
+def test_work_before_and_after_a_bar_over_data_does_not_make_it_training(bench):
+    with wrapped(bench) as log:
+        for line in whole_bar(800):
+            log(1.5, f"{line}\n", IDLE_W)
+        for line in LINES:
+            log(30, f"{line}\n", 400)
+    assert counted(bench) == [(2, 1), (3, 1)]
+
+
 @pytest.mark.parametrize(("beside", "seconds"), [("{'loss': 2.5}", 10), ("step 2 loss 2.5", 10), ("hello", 320)])
-def test_a_bare_bars_steps_are_held_back_until_a_loss_or_five_minutes(bench, beside, seconds):
+def test_on_idle_gpus_a_bare_bars_steps_wait_for_a_loss_or_five_minutes(bench, beside, seconds):
     with wrapped(bench) as log:
         for count in (1, 2):
-            log(1, f"{bar(count, 99)}\n")
+            log(1, f"{bar(count, 99)}\n", IDLE_W)
         log(10, f"{beside}\n")
         assert not counted(bench)
         log(1, f"{bar(3, 99)}\n")

@@ -18,7 +18,7 @@ _TRAIL_S = 0.9  # readings arrive in batches, and a running total that always tr
 _STATUS_LIFE_S = 15.0  # a few of the sampler's rounds, after which a status would mislead
 _START_UP_S = 5.0  # the driver may take this long to open before the run counts as incomplete
 # Either shows that a program with no steps still used its GPU, and so has a run worth reporting.
-_BUSY_UTILIZATION = 0.05
+BUSY_UTILIZATION = 0.05
 _BUSY_POWER_RATIO = 1.5
 
 
@@ -111,7 +111,7 @@ class DeviceAccount(RunningTotal):
         if power_w is not None:
             self._least_w = min(self._least_w, power_w)
             self.saw_activity |= max(power_w, self.energy.peak_w) > _BUSY_POWER_RATIO * self._least_w
-        self.saw_activity |= (status.utilization or 0) >= _BUSY_UTILIZATION
+        self.saw_activity |= (status.utilization or 0) >= BUSY_UTILIZATION
 
 
 class RunAccount:

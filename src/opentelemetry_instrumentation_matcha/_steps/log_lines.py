@@ -4,7 +4,7 @@ A line's arrival is all that is known of its step's time. Lines that arrive toge
 its output, therefore share the window that ends with the last of them.
 
 A bare progress bar may turn out to have gone over data. Its steps are measured like any others, and then held back
-until the log shows what they were.
+until the log, or a GPU that works while the bar moves, shows what they were.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .._meter.accounts import BUSY_UTILIZATION
+from .._meter.sampler import Sampler
 from .._meter.window import Measurement, Window
 from .._outputs.pipeline import Steps
 from .._semconv import MOST_VALUES, StepSource
@@ -26,7 +28,8 @@ from .tracker import StepTracker, StepWindow
 _TOGETHER_S = 0.005  # lines closer than this arrived together
 _LONGEST_BURST_S = 0.1  # a run of lines that are each together with the next is cut at this length
 _QUIET_S = 0.25  # how long a step waits for values that are printed on a line of their own
-_LONGEST_DOUBT_S = 300.0  # most data is prepared sooner, and steps that are held back are lost to SIGKILL
+_BUSY_DOUBT_S = 3.5  # while a GPU works; steps that are held back are lost to SIGKILL, which may cost 5 s of them
+_LONGEST_DOUBT_S = 300.0  # while none does; most data is prepared sooner
 
 
 @dataclass
@@ -66,6 +69,7 @@ class LoggedSteps:
         self._spans = TokenBucket(tracker.step_spans_per_second, most=tracker.step_spans_per_second)
         self._lock = threading.Lock()
         self._guess: Guess | None = None  # about the count that moved last
+        self._guessed_at = -math.inf
         self._is_sure = False  # that some step so far was training
         self._held: deque[tuple[Guess | None, StepWindow, Measurement]] = deque()  # belongs to the settling task
         self._has_advanced = self._has_published = self._is_ending = False
@@ -131,7 +135,8 @@ class LoggedSteps:
         while self._held:
             guess, window, measurement = self._held[0]
             if guess and not guess.is_final:
-                if not self._is_ending and now - measurement.end < _LONGEST_DOUBT_S:
+                is_superseded = self._guess and self._guess.surely_trains
+                if not (self._is_ending or is_superseded) and now - measurement.end < _LONGEST_DOUBT_S:
                     return
                 guess.is_final = guess.trains  # so that the bar's later steps need not wait
             self._held.popleft()
@@ -142,7 +147,9 @@ class LoggedSteps:
     def _advance(self, step: int, report: LogReport, time: float) -> None:
         count, values = report.advance, dict(report.metrics)
         if report.guess is not self._guess:
-            self._change_count(report.guess)
+            self._change_count(report.guess, time)
+        if (guess := report.guess) and guess.trains and not guess.is_final:
+            guess.is_final = time - self._guessed_at >= _BUSY_DOUBT_S and not self._gpus_are_idle()
         if is_first := self._seen_at == -math.inf:
             count = None  # whatever the count rose from was not training
         self._is_sure |= not report.guess or report.guess.surely_trains
@@ -166,13 +173,25 @@ class LoggedSteps:
         if not window.step_count:
             self._tracker.publish_values(values, step, time)
 
-    def _change_count(self, guess: Guess | None) -> None:
+    def _change_count(self, guess: Guess | None, time: float) -> None:
         """Keep apart the steps of two counts that are not equally sure. If none so far was training, begin anew."""
         self._close()
         if not self._has_seen_a_step and self._seen_at > -math.inf:
             self._window = self._open(self._seen_at, last=0, is_warmup=True)
             self._seen_at, self._has_advanced = -math.inf, False
-        self._guess, self._after_pause = guess, None
+        self._guess, self._guessed_at, self._after_pause = guess, time, None
+        if guess:
+            for sampler in self._samplers():
+                sampler.refresh_status()  # the latest may be of what the job did before
+
+    def _gpus_are_idle(self) -> bool:
+        """Whether they all say so. A GPU that gives no utilisation may be at work."""
+        uses = [sampler.status and sampler.status.utilization for sampler in self._samplers()]
+        return bool(uses) and all(use is not None and use < BUSY_UTILIZATION for use in uses)
+
+    def _samplers(self) -> list[Sampler]:
+        selection = self._tracker.meter.devices.selection
+        return [sensor.sampler for sensor in selection.own] if selection else []
 
     def _begin_burst(self, report: LogReport, time: float) -> None:
         """End the window at the burst before, unless that would exceed the rate of spans."""
