@@ -99,7 +99,7 @@ LABELS_OF_DATA = [
     *("part-train.csv", "train-00000-of-00002", "train_v2.tar.gz", "data/train", "train/cats", "Train set"),
     *("Running tokenizer on train dataset", "Map (train)", "Filter train", "Tokenise train", "Extract train"),
     *("Load epoch 1", "Loading weights", "Generating train split", "Training tokenizer", "train images"),
-    *("steps.parquet", "Tokenization (train)"),
+    *("steps.parquet", "Tokenization (train)", "load_train", "tokenize_train", "prep train", "Fetch train"),
 ]
 NOT_STEPS = [
     "Step 3/7 : RUN pip install torch==2.1",

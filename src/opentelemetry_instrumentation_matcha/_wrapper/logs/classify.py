@@ -344,8 +344,8 @@ _NAMES_DATA = re.compile(
       | [\ _-] (?:data|sets?\b|split|files?\b|shard|[0-9]{5}-of
                  |corpus|images|examples|samples|features|texts?\b|tokenizer|bpe) )
     | /train | steps?\.[a-z] | \b(?:dataset|tokeni[sz]ation|extraction|conversion)\b
-    | \b(?:(?:down|pre)?load|map|filter|tokeni[sz]e|encode|extract|read|parse|(?:pre-?)?process|prepare|prefetch
-      |convert|cache|build|scan|copy|write|pack|shuffle|resize|embed)\b""",
+    | \b(?:(?:down|pre)?load|map|filter|tokeni[sz]e|encode|extract|read|parse|(?:pre-?)?process|prep(?:are)?
+      |(?:pre)?fetch|convert|cache|build|scan|copy|write|pack|shuffle|resize|embed)(?:\b|_train)""",
     re.VERBOSE | re.ASCII,
 )
 _ONLY_A_RANK = re.compile(r"\[?(?:rank|default)? ?[0-9]{0,9}\]?")
