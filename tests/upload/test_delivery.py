@@ -69,6 +69,16 @@ def test_a_refused_last_batch_is_set_aside_and_the_file_may_grow(upload, got, pa
     assert step_numbers(got) == [*range(1, steps - 4), *range(steps + 1, 41)]
 
 
+def test_a_later_uploads_only_batch_is_set_aside_and_takes_no_newer_step_with_it(upload, got, path):
+    upload(write(path, a_run(9)[:7]), OTEL_METRICS_EXPORTER="none")
+    for options in [], ["--retry"]:
+        answer_in_turn(got, BAD_DATA)
+        error = upload(write(path, a_run(9)[:13]), *options, status=1, OTEL_METRICS_EXPORTER="none").err
+        assert "set aside 3 spans" in error
+    upload(write(path, a_run(9)), OTEL_METRICS_EXPORTER="none")
+    assert step_numbers(got) == [1, 2, 3, 7, 8, 9]
+
+
 @pytest.mark.usefixtures("small_batches")
 def test_a_refused_file_is_set_aside_when_the_next_is_accepted(upload, got, tmp_path):
     files = [write(tmp_path / f"{host}.jsonl", a_run(15, hostname=host)) for host in "ab"]

@@ -40,6 +40,7 @@ class Channel:
         self.failure: str | None = None
         self.has_skipped = False
         self.has_skipped_refused = False
+        self._has_skipped_accepted = False
         self._batch = batch
         self._warn = warn
         self._retry = retry
@@ -67,6 +68,8 @@ class Channel:
             if self._retry:
                 return None
             self.has_skipped_refused = True
+        elif entry:
+            self._has_skipped_accepted = True
         return entry
 
     def offer(self, position: int, mark: bytes, event: Event | None) -> None:
@@ -111,6 +114,11 @@ class Channel:
         """Sets aside a refused batch that was the last, if it is the only one and the endpoint has accepted others."""
         if endpoint_works and len(self._refused) == 1:
             self._set_refused_aside()
+
+    @property
+    def was_accepted(self) -> bool:
+        """Whether the endpoint has accepted any of these files, in this upload or an earlier one."""
+        return bool(self.sent) or self._has_skipped_accepted
 
     @property
     def has_unsent(self) -> bool:

@@ -187,7 +187,7 @@ class _Replay:
                 self._send(file, lines_before, afresh=force and not file.is_file())
             lines_before += line_count
         for channel in self._channels:
-            channel.finish(endpoint_works=any(other.sent for other in self._channels))
+            channel.finish(endpoint_works=any(other.was_accepted for other in self._channels))
 
     def _send(self, file: Path, lines_before: int, *, afresh: bool) -> None:
         with contextlib.ExitStack() as cursors:
