@@ -159,7 +159,9 @@ def test_counts_in_any_locale(read, cell):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        pytest.param(RAW + "\n" * 500_001, "over 500,000 blank lines", id="blank lines"),
+        pytest.param(RAW + "\n" * 500_001, "over 500,000 lines hold no new", id="blank lines"),
+        pytest.param("==PROF== a message\n,,\n" * 250_001, "over 500,000 lines hold no new", id="messages and commas"),
+        pytest.param("the same line, again and again\n" * 500_002, "over 500,000 lines hold no new", id="repeats"),
         (RAW[:-3], "line 5: the CSV is cut off"),
         (RAW[: RAW.rindex(",")], "line 5: the row is cut off"),
         (as_csv(details_rows())[:420], "cut off"),

@@ -81,7 +81,9 @@ def test_limits(command, monkeypatch, module, limit):
 
 
 def test_endless_filler_is_refused(command, monkeypatch):
-    assert 'have no "ph"' in command('{"traceEvents": [' + "{}," * 200_000, status=1).err
+    for filler in "{},", '{"ph": "M"},':
+        assert "over 500,000 of its events" in command('{"traceEvents": [' + filler * 600_000, status=1).err
+    assert "over 10,000 fields" in command("{" + '"a": 1,' * 20_000, status=1).err
     monkeypatch.setattr(chrome_json, "_MAX_VALUE_LENGTH", 100_000)
     assert "characters of space" in command('{"traceEvents": [' + " " * 400_000, status=1).err
 

@@ -20,7 +20,9 @@ from . import metrics, ncu
 from .model import Advice, Instruction, Launch, LaunchKey, Listing, Profile, SourceLine, samples_in
 
 MAX_CHARACTERS = 10**9  # what is read stays in memory
-_MAX_BLANK_LINES = 500_000  # a small gzip can hold millions; repeated rows are real, as launches can be alike
+# A small gzip can hold millions of lines of filler: messages, lines too short for a row, and copies of the line before.
+# Rows that repeat further apart are real, as launches can be alike.
+_MAX_FILLER_LINES, _SHORTEST_ROW = 500_000, 16
 _MAX_LINES_BEFORE_TABLE = 1_000_000  # so that a large file of another kind is soon refused
 
 _FIRST_CELL = re.compile(r'\s*"?(ID|Kernel Name|File Path|File Name|Address|Line No)\s*"?\s*([,;\t])', re.IGNORECASE)
@@ -96,14 +98,16 @@ class _Rows:
             raise ValueError(f"the CSV is cut off or damaged ({error})") from None
 
     def _without_messages(self, lines: Iterable[str]) -> Iterator[str]:
-        size = blanks = 0
+        size, filler, before = 0, 0, ""
         for self.line_number, line in enumerate(lines, 1):
             if (size := size + len(line)) > MAX_CHARACTERS:
                 raise ValueError(f"over {MAX_CHARACTERS // 10**9} GB; export fewer launches")
-            if (blanks := blanks + line.isspace()) > _MAX_BLANK_LINES:
-                raise ValueError(f"over {_MAX_BLANK_LINES:,} blank lines")
-            self.is_blank = self.is_blank and not line.strip()
-            if not _MESSAGE.match(line):
+            is_message = bool(_MESSAGE.match(line))
+            filler += is_message or len(line.strip()) < _SHORTEST_ROW or line == before
+            if filler > _MAX_FILLER_LINES:
+                raise ValueError(f"over {_MAX_FILLER_LINES:,} lines hold no new counters")
+            self.is_blank, before = self.is_blank and not line.strip(), line
+            if not is_message:
                 yield line.lstrip("\ufeff").replace("\0", "")  # files that were joined have a BOM in the middle
             elif len(self.errors) < ncu.MAX_ERRORS:
                 self.errors += ncu.errors_in([line])

@@ -19,6 +19,7 @@ from ..._files import CutOffError, FileError, open_text
 
 MAX_BYTES = 4 * 10**9  # reading takes memory in proportion, which benchmarks/kernel_traces.py measures
 _MAX_VALUE_LENGTH = 16_000_000  # without a limit, one unclosed quote would pull the whole file into memory
+_MAX_FIELDS = 10_000  # round the events; a trace has a few dozen, and each is slow to read
 _CHUNK_LENGTH = 1 << 16  # small, so that an invalid event sends few others the slow way
 
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
@@ -74,7 +75,9 @@ class EventStream(Generic[Event]):
 
     def _object(self) -> Iterator[Event | object]:
         has_events = False
-        for _ in self._items("{", "}"):
+        for count, _ in enumerate(self._items("{", "}"), 1):
+            if count > _MAX_FIELDS:
+                raise NotATraceError(f"it has over {_MAX_FIELDS:,} fields")
             key = self._value()
             self._expect(":")
             if key == "traceEvents" and self._peek() == "[":

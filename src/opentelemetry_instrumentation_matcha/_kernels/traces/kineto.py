@@ -21,7 +21,8 @@ from .model import Activity, Call, Collective, Device, Kind, Launch, Range, Step
 MAX_EVENTS = 10_000_000  # each stays in memory, which benchmarks/kernel_traces.py measures
 STEP_PREFIX = "ProfilerStep#"
 
-_MAX_NON_EVENTS = 100_000  # Kineto gives every event a "ph"
+# A small gzip can hold billions of events that we pass over. Real ones, such as flows, come a few to each of use.
+_MAX_PASSED_OVER, _PASSED_OVER_PER_EVENT = 500_000, 20
 _MAX_MICROSECONDS = 1e17  # far beyond any Unix time
 _MAX_EXACT_MICROSECONDS = 2**53 / 1000  # up to here a float holds every nanosecond
 _DIGITS = re.compile(r"[0-9]{1,20}")
@@ -79,6 +80,8 @@ def read_trace(path: Path) -> Trace:
                 raise FileError(f"{path}: event {number} is not as Kineto writes them: {shown!r:.200}") from None
             if builder.count > MAX_EVENTS:
                 raise FileError(f"{path}: over {MAX_EVENTS:,} events; profile fewer steps")
+            if number > _MAX_PASSED_OVER + _PASSED_OVER_PER_EVENT * builder.count:
+                raise NotATraceError(f"over {_MAX_PASSED_OVER:,} of its events are no kernels, operators or calls")
         if not builder.count and "schemaVersion" not in stream.fields:
             raise NotATraceError("it has no kernels, operators or calls to a GPU")
     except NotATraceError as reason:
@@ -107,7 +110,6 @@ class _TraceBuilder:
 
     def __init__(self) -> None:
         self.count = 0  # of the events that were of use
-        self._non_events = 0
         self._trace = trace = Trace()
         self._correlations: list[int | None] = []  # for each activity, the id that it shares with its call
         self._calls: dict[int | None, Call | None] = {}  # by that id
@@ -161,9 +163,6 @@ class _TraceBuilder:
         return trace
 
     def _adder(self, phase: object, category: object) -> Callable[[_Event], None] | None:
-        self._non_events += phase is None
-        if self._non_events > _MAX_NON_EVENTS:
-            raise NotATraceError(f'over {_MAX_NON_EVENTS:,} of its events have no "ph"')
         return self._by_category.get(str(category).lower()) if phase == "X" else None
 
     def _add_kernel(self, event: _Event) -> None:
