@@ -52,12 +52,20 @@ ENERGY_PER_TOKEN_J = "matcha.energy_per_token_j"
 TOKEN_KIND = "matcha.token_kind"
 SAMPLES = "matcha.samples"
 ENERGY_PER_SAMPLE_J = "matcha.energy_per_sample_j"
+TOKENS_PER_S = "matcha.tokens_per_s"
+SAMPLES_PER_S = "matcha.samples_per_s"
 COST = "matcha.cost"
 CO2_G = "matcha.co2_g"
 KERNEL_NAME = "matcha.kernel.name"
 KERNEL_COUNT = "matcha.kernel.count"
 KERNEL_TOTAL_US = "matcha.kernel.total_us"
 KERNEL_ENERGY_J = "matcha.kernel.apportioned_energy_j"
+
+# What we read on the job's step spans, each with the name that it once had
+GEN_AI_USAGE = (
+    ("gen_ai.usage.input_tokens", "gen_ai.usage.prompt_tokens"),
+    ("gen_ai.usage.output_tokens", "gen_ai.usage.completion_tokens"),
+)
 
 # Attributes of spans and metrics
 RUN_ID = "matcha.run_id"
@@ -175,7 +183,7 @@ METRICS = {
     SAMPLER_ERRORS: Metric("counter", "{error}", "Driver calls that failed"),
     STEP_ENERGY: Metric("histogram", "J", "GPU energy of a step", _buckets(-1, 6)),
     STEP_DURATION: Metric("histogram", "s", "Duration of a step", _buckets(-3, 3)),
-    TRAIN_TOKENS: Metric("counter", "{token}", "Tokens that the job has recorded"),
+    TRAIN_TOKENS: Metric("counter", "{token}", "Tokens that the job has trained on"),
     TRAIN_SAMPLES: Metric("counter", "{sample}", "Samples that the job has trained on"),
     PHASE_ENERGY: Metric("counter", "J", "GPU energy of the steps, by phase"),
     DROPPED: Metric("counter", "{item}", "Items left out under load"),

@@ -21,6 +21,7 @@ class TorchView:
         self.thread_due = -math.inf
         """When the training thread should next look."""
         self.rank: int | None = None
+        self.world_size: int | None = None
         self._current_device: int | None = None
         self._parameter_devices: frozenset[int] = frozenset()
         self._uuids: list[str] | None = None
@@ -35,7 +36,7 @@ class TorchView:
         with contextlib.suppress(Exception):
             distributed = sys.modules.get("torch.distributed")
             if self.rank is None and distributed and distributed.is_initialized() and distributed.get_world_size() > 1:
-                self.rank = distributed.get_rank()
+                self.rank, self.world_size = distributed.get_rank(), distributed.get_world_size()
 
     def look_at_optimizer(self, optimizer: Any, now: float) -> None:
         """Do as `look_at_thread` does, and note the devices of the optimizer's parameters too."""

@@ -1,4 +1,4 @@
-"""Lets a descendant tell the run's owner something: that it counts its own steps, or that a collector is dead.
+"""Lets a descendant tell the run's owner something: how far its steps have got, or that a collector is dead.
 
 A notice is a datagram to a name in Linux's abstract socket namespace. It stays queued if its sender exits.
 """
@@ -14,7 +14,7 @@ from typing import Literal
 from .process import JobProcess
 from .run_ids import digest
 
-Topic = Literal["steps", "collectors"]
+Topic = Literal["steps", "work", "collectors"]
 
 _LONGEST_BYTES = 65_536  # of a notice; the rest is cut off
 

@@ -16,6 +16,7 @@ from .._meter.accounts import RunTotals
 from .._meter.devices import JobDevices
 from .._meter.window import Measurement
 from .._semconv import MOST_VALUES, Attributes, StepSource
+from .work import NO_WORK, UNKNOWN, Work, WorkTotals
 
 if TYPE_CHECKING:
     from opentelemetry.context import Context
@@ -51,7 +52,7 @@ class Steps:
     is_warmup: bool = False
     durations_s: Sequence[float] = ()  # of those that go in the histograms
     values: Mapping[str, float] = field(default_factory=dict)  # what the job logged
-    tokens: int | None = None
+    work: Work = UNKNOWN
 
 
 class PhaseUse(NamedTuple):
@@ -114,6 +115,7 @@ class MeasuredRun:
     exit_code: int | None = None
     ended_by: str | None = None  # the name of a signal
     ids: SpanIds | None = None
+    work: WorkTotals = NO_WORK  # of the whole job on this host, if the process owns it
 
 
 class Output(Protocol):
@@ -141,9 +143,11 @@ class Pipeline:
     def __init__(self) -> None:
         self.outputs: list[Output] = []
         self.latest_values: dict[str, float] = {}
+        self.steps = StepTotals()
 
     def add_span(self, span: MeasuredSpan) -> None:
         """Give every output a settled span."""
+        self.steps.add(span)
         self._tell_each("add_span", span)
 
     def add_values(self, logged: LoggedValues) -> None:
@@ -185,31 +189,24 @@ class RunAttributes:
 
 
 class StepTotals:
-    """The sums over a run's steps. The figures per step and per token leave out warm-up steps."""
+    """The sums over a run's steps. The figures per step, token and sample leave out warm-up steps."""
 
     def __init__(self) -> None:
         self.steps = 0
-        self.tokens: int | None = None
-        self._measured_steps = self._measured_tokens = 0
-        self._steps_j = self._tokens_j = 0.0
+        self.work = NO_WORK
+        self._measured_steps = 0
+        self._steps_j = 0.0
 
     def add(self, span: MeasuredSpan) -> None:
         """Count a span's steps, if it holds any."""
         if not (steps := span.steps):
             return
         self.steps += steps.count
-        if steps.tokens is not None:
-            self.tokens = (self.tokens or 0) + steps.tokens
+        self.work = self.work.plus(steps.work, steps.count, span.measurement, is_warmup=steps.is_warmup)
         if not steps.is_warmup and (joules := span.measurement.energy_j) is not None:
             self._measured_steps += steps.count
             self._steps_j += joules
-            self._measured_tokens += steps.tokens or 0
-            self._tokens_j += joules if steps.tokens else 0.0
 
     @property
     def energy_per_step_j(self) -> float | None:
         return self._steps_j / self._measured_steps if self._measured_steps else None
-
-    @property
-    def energy_per_token_j(self) -> float | None:
-        return self._tokens_j / self._measured_tokens if self._measured_tokens else None

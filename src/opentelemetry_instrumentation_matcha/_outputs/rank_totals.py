@@ -20,6 +20,7 @@ from .._files import replace_file
 from .._job.launchers import Placement
 from .._job.run_ids import digest
 from .._records.model import LAUNCH_SPREAD_S
+from .work import NO_WORK, WorkTotals
 
 
 class GpuFigures(msgspec.Struct):
@@ -41,6 +42,7 @@ class Figures(msgspec.Struct):
     end_s: float  # in Unix time
     is_incomplete: bool
     is_worth_reporting: bool
+    work: WorkTotals = NO_WORK
 
     @classmethod
     def sum_of(cls, parts: Sequence[Figures]) -> Figures:
@@ -54,6 +56,7 @@ class Figures(msgspec.Struct):
             max(part.end_s for part in parts),
             any(part.is_incomplete for part in parts),
             any(part.is_worth_reporting for part in parts),
+            WorkTotals.of_ranks([part.work for part in parts]),
         )
 
 

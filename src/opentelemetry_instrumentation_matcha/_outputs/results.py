@@ -13,6 +13,7 @@ from typing import Any
 from .._meter.sensor import weakest_source
 from .._meter.window import Measurement
 from .summary import plain_decimal
+from .work import per_unit
 
 
 @dataclass
@@ -45,13 +46,27 @@ class StepResult:
     energy_source: str | None = None
     energy_error_j: float | None = None
     attribution: str | None = None
+    samples: int | None = None
+    token_kind: str | None = None
 
     def __post_init__(self) -> None:
         self._settle: Callable[[float], StepResult | None] | None = None
 
     @property
     def energy_per_token_j(self) -> float | None:
-        return self.energy_j / self.tokens if self.energy_j is not None and self.tokens else None
+        return per_unit(self.energy_j, self.tokens)
+
+    @property
+    def energy_per_sample_j(self) -> float | None:
+        return per_unit(self.energy_j, self.samples)
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return self.tokens / self.duration_s if self.tokens and self.duration_s > 0 else None
+
+    @property
+    def samples_per_s(self) -> float | None:
+        return self.samples / self.duration_s if self.samples and self.duration_s > 0 else None
 
     def wait(self, timeout_s: float = 5.0) -> StepResult:
         """Return the settled result, as on the step's span, or this one if that is not had in time.
@@ -74,7 +89,7 @@ class StepResult:
 
 @dataclass
 class SessionResult:
-    """The settled totals of a session. The figures per step and per token leave out a warm-up step."""
+    """The settled totals of a session. The figures per step, token and sample leave out a warm-up step."""
 
     gpu_name: str
     total_energy_j: float | None
@@ -96,6 +111,11 @@ class SessionResult:
     cpu_energy_j: float | None = None
     dram_energy_j: float | None = None
     energy_error_j: float | None = None
+    token_kind: str | None = None
+    tokens_per_s: float | None = None
+    total_train_samples: int | None = None  # `total_samples` is usematcha's count of power readings
+    energy_per_sample_j: float | None = None
+    samples_per_s: float | None = None
 
     @property
     def energy_wh(self) -> float | None:
@@ -146,6 +166,7 @@ def add_up(first: SessionResult, second: SessionResult) -> SessionResult:
         named.backend,
         per_gpu,
         total_tokens=total("total_tokens"),
+        total_train_samples=total("total_train_samples"),
         cost=total("cost"),
         co2_g=total("co2_g"),
         incomplete=first.incomplete or second.incomplete or len(measured) == 1,
@@ -171,6 +192,9 @@ def _shared_rows(result: StepResult | SessionResult) -> list[tuple[str, str | No
     return [
         ("Error (95%)", (result.energy_error_j and f"± {_figure(result.energy_error_j, 'J')}") or None),
         ("Energy per token", _figure(result.energy_per_token_j, "J")),
+        ("Tokens per second", _figure(result.tokens_per_s, "")),
+        ("Energy per sample", _figure(result.energy_per_sample_j, "J")),
+        ("Samples per second", _figure(result.samples_per_s, "")),
         ("Mean power", _figure(result.avg_power_w, "W")),
         ("Peak power", _figure(result.peak_power_w, "W")),
         ("Cost", _figure(result.cost, "")),

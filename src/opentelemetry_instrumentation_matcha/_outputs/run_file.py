@@ -28,6 +28,7 @@ from .._records.redact import redact_command, redact_text
 from .._records.writer import Writer
 from .._version import __version__
 from .pipeline import LoggedValues, MeasuredRun, MeasuredSpan, Output, PhaseUse, SpanIds, StepTotals
+from .work import per_unit
 
 _MOST_WAITING = 100_000  # over half an hour of steps at the default span rate
 _LINES_PER_WRITE = 200  # few enough that the end of the run sees a slow disk make progress
@@ -263,15 +264,18 @@ def _span_record(span: MeasuredSpan, ids: SpanIds, rank: int | None) -> model.Re
         record.kind = None if own.kind is SpanKind.INTERNAL else own.kind.name
     if steps := span.steps:
         record.step, record.step_gap, record.step_source = steps.last, steps.count, steps.source.value
-        record.warmup, record.train_metrics, record.tokens = steps.is_warmup, dict(steps.values) or None, steps.tokens
+        record.warmup, record.train_metrics = steps.is_warmup, dict(steps.values) or None
+        record.tokens, record.samples, record.token_kind = steps.work
         record.energy_per_step_j = _joules(joules and joules / steps.count)
-        record.energy_per_token_j = _significant(joules / steps.tokens) if joules and steps.tokens else None
+        record.energy_per_token_j = _significant(per_unit(joules or None, record.tokens))
+        record.energy_per_sample_j = _significant(per_unit(joules or None, record.samples))
     return record
 
 
 def _end_record(run: MeasuredRun, ids: SpanIds, steps: StepTotals) -> model.Record:
     measurement, tariff = run.totals.measurement, run.totals.tariff
     joules = measurement.energy_j
+    work = {name: _significant(v) if isinstance(v, float) else v for name, v in steps.work.fields().items()}
     return model.SessionEndRecord(
         total_energy_j=_joules(joules),
         energy_wh=joules and round(joules / 3600, 4),
@@ -279,14 +283,12 @@ def _end_record(run: MeasuredRun, ids: SpanIds, steps: StepTotals) -> model.Reco
         total_samples=run.totals.readings,
         total_steps=steps.steps,
         energy_per_step_j=_joules(steps.energy_per_step_j),
-        total_tokens=steps.tokens,
-        energy_per_token_j=_significant(steps.energy_per_token_j),
         cost=_significant(tariff.cost(joules)),
         co2_g=_significant(tariff.co2_g(joules)),
         end_ns=run.end_ns,
         exit_code=run.exit_code,
         ended_by=run.ended_by,
-        **tariff._asdict() | _measurement_fields(measurement) | _id_fields(ids),
+        **tariff._asdict() | work | _measurement_fields(measurement) | _id_fields(ids),
     )
 
 

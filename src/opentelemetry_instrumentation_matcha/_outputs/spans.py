@@ -22,6 +22,7 @@ from .._meter.window import Measurement
 from .._semconv import Attributes, known
 from .pipeline import MeasuredRun, MeasuredSpan, Output, RunAttributes, SpanIds, Steps
 from .span_queue import SpanQueue
+from .work import per_unit
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 
@@ -188,13 +189,17 @@ def _energy_attributes(measurement: Measurement) -> Attributes:
 
 
 def _step_attributes(steps: Steps, joules: float | None) -> Attributes:
+    tokens, samples, token_kind = steps.work
     attributes = {
         names.STEP: steps.last,
         names.STEP_COUNT: steps.count,
         names.STEP_SOURCE: steps.source.value,
         names.ENERGY_PER_STEP_J: joules and joules / steps.count,
-        names.TOKENS: steps.tokens,
-        names.ENERGY_PER_TOKEN_J: (joules and joules / steps.tokens) if steps.tokens else None,
+        names.TOKENS: tokens,
+        names.ENERGY_PER_TOKEN_J: per_unit(joules, tokens),
+        names.TOKEN_KIND: token_kind,
+        names.SAMPLES: samples,
+        names.ENERGY_PER_SAMPLE_J: per_unit(joules, samples),
         names.WARMUP: steps.is_warmup or None,
     }
     return known(attributes) | {names.TRAIN_METRIC_PREFIX + name: value for name, value in steps.values.items()}
@@ -202,11 +207,19 @@ def _step_attributes(steps: Steps, joules: float | None) -> Attributes:
 
 def _run_attributes(run: MeasuredRun) -> Attributes:
     joules, tariff = run.totals.measurement.energy_j, run.totals.tariff
+    tokens, samples = run.work.tokens, run.work.samples
     totals = {
         names.ENERGY_WH: joules and joules / 3600,
         names.COST: tariff.cost(joules),
         names.CO2_G: tariff.co2_g(joules),
         names.ENDED_BY: run.ended_by,
+        names.TOKENS: tokens.total,
+        names.ENERGY_PER_TOKEN_J: tokens.energy_per_unit_j,
+        names.TOKENS_PER_S: tokens.units_per_s,
+        names.TOKEN_KIND: run.work.token_kind,
+        names.SAMPLES: samples.total,
+        names.ENERGY_PER_SAMPLE_J: samples.energy_per_unit_j,
+        names.SAMPLES_PER_S: samples.units_per_s,
     }
     return _energy_attributes(run.totals.measurement) | known(totals)
 

@@ -8,7 +8,7 @@ import socket
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
 from .._devices.base import Identity
@@ -25,6 +25,7 @@ from .._records.destination import file_safe
 from . import rank_totals
 from .pipeline import MeasuredRun, Output
 from .rank_totals import Figures, GpuFigures
+from .work import NO_WORK, WorkTotals
 
 _ADDING_WAIT_S = 0.5  # for a slow file system; it comes out of the 3 s by which we may delay the exit
 _IDLE_S = 3600.0  # the task that adds up has nothing to do until it is woken
@@ -52,23 +53,22 @@ class Summary:
                 self._launch = f"{process.run_id} {launch_id(os.environ)} {script}"
                 self._task = clock.repeat("summary", self._add_up)  # now, since Python 3.12 starts no thread at exit
 
-    def own_line(self, totals: RunTotals) -> str | None:
+    def own_line(self, totals: RunTotals, work: WorkTotals) -> str | None:
         """Return this process's line, or None if no energy is known."""
-        line = summary_line(totals)
-        return f"{line} rank:{self._place.rank}" if line and self._place else line
+        return summary_line(totals, work, f" rank:{self._place.rank}" if self._place else "")
 
-    def total_lines(self, totals: RunTotals | None, *, is_worth_reporting: bool = True) -> list[str]:
+    def total_lines(self, totals: RunTotals | None, work: WorkTotals, *, is_worth_reporting: bool = True) -> list[str]:
         """Give the other ranks what this one reports for the run, and return the totals that were waiting for it."""
         if not (self._task and self._place):
             return []
-        self._own = _figures(totals, is_worth_reporting=is_worth_reporting)
+        self._own = _figures(totals, work, is_worth_reporting=is_worth_reporting)
         self._task.wake()
         wait_while_progressing(self._clock, lambda: self._is_added, stall_s=_ADDING_WAIT_S)
         lines = []
         for total in self._totals.copy():
             if total.gpus and total.is_worth_reporting and total.ranks > 1:
                 scope = "job" if total.ranks == self._place.size else f"host host:{file_safe(socket.gethostname())}"
-                lines.append(f"{_line(total, self._tariff)} scope:{scope} ranks:{total.ranks}")
+                lines.append(_line(total, self._tariff, f" scope:{scope} ranks:{total.ranks}"))
         return lines
 
     def _add_up(self) -> float | None:
@@ -86,15 +86,16 @@ class SummaryOutput(Summary, Output):
 
     def finish(self, run: MeasuredRun | None) -> None:
         is_worth_reporting = bool(run and run.is_worth_reporting)
-        own = self.own_line(run.totals) if run and is_worth_reporting else None
-        totals = self.total_lines(run.totals if run else None, is_worth_reporting=is_worth_reporting)
+        own = self.own_line(run.totals, run.work) if run and is_worth_reporting else None
+        reported, work = (run.totals, run.work) if run else (None, NO_WORK)
+        totals = self.total_lines(reported, work, is_worth_reporting=is_worth_reporting)
         for line in filter(None, [own, *totals]):
             sys.stderr.write(line + "\n")
 
 
-def summary_line(totals: RunTotals) -> str | None:
+def summary_line(totals: RunTotals, work: WorkTotals, whose: str = "") -> str | None:
     """Return the line, or None if no energy is known."""
-    return None if totals.measurement.energy_j is None else _line(_figures(totals), totals.tariff)
+    return None if totals.measurement.energy_j is None else _line(_figures(totals, work), totals.tariff, whose)
 
 
 def name_of(gpus: Sequence[Identity | GpuFigures]) -> str:
@@ -109,15 +110,15 @@ def plain_decimal(value: float) -> str:
     return f"{value:.{max(2, 2 - math.floor(math.log10(value or 1)))}f}"
 
 
-def _figures(totals: RunTotals | None, *, is_worth_reporting: bool = True) -> Figures:
+def _figures(totals: RunTotals | None, work: WorkTotals, *, is_worth_reporting: bool = True) -> Figures:
     if not totals:
         return Figures(1, {}, 0.0, 0, time.time(), True, is_worth_reporting)
     run, host = totals.measurement, socket.gethostname()
     gpus = {f"{host} {gpu.identity.uuid}": GpuFigures(gpu.identity.model, *gpu[1:]) for gpu in run.gpus}
-    return Figures(1, gpus, run.duration_s, totals.readings, time.time(), run.incomplete, is_worth_reporting)
+    return Figures(1, gpus, run.duration_s, totals.readings, time.time(), run.incomplete, is_worth_reporting, work)
 
 
-def _line(figures: Figures, tariff: Tariff) -> str:
+def _line(figures: Figures, tariff: Tariff, whose: str) -> str:
     gpus = list(figures.gpus.values())
     energy_j = sum(gpu.energy_j for gpu in gpus)
     mean_w, peak_w = sum(gpu.avg_power_w for gpu in gpus), sum(gpu.peak_power_w for gpu in gpus)
@@ -126,9 +127,22 @@ def _line(figures: Figures, tariff: Tariff) -> str:
         "" if cost is None else f" cost:{plain_decimal(cost)}",
         "" if co2_g is None else f" co2:{plain_decimal(co2_g)}g",
         " incomplete:true" if figures.is_incomplete else "",
+        whose,
+        *_work_fields(figures.work),
     ]
     return (
         f"matcha_energy gpus:{name_of(gpus)} total:{energy_j:.0f}J ({energy_j / 3600:.2f}Wh) "
         f"duration:{figures.duration_s:.1f}s avg_power:{mean_w:.0f}W peak_power:{peak_w:.0f}W "
         f"samples:{figures.readings}" + "".join(extras)
     )
+
+
+def _work_fields(work: WorkTotals) -> Iterator[str]:
+    """No name ends in `samples`, since scripts look for that to find usematcha's count of power readings."""
+    for unit, totals in ("token", work.tokens), ("sample", work.samples):
+        if joules := totals.energy_per_unit_j:
+            yield f" energy_per_{unit}:{plain_decimal(joules)}J"
+        if rate := totals.units_per_s:
+            yield f" {unit}s_per_s:{plain_decimal(rate)}"
+    if work.token_kind and work.tokens.units:
+        yield f" token_kind:{work.token_kind}"

@@ -304,6 +304,8 @@ class SessionEndRecord(Record, kw_only=True, tag="session_end"):
     token_kind: str | None = None
     total_train_samples: Count | None = None  # `total_samples` is usematcha's count of power readings
     energy_per_sample_j: Amount | None = None
+    tokens_per_s: Amount | None = None
+    samples_per_s: Amount | None = None
     cost: Amount | None = None
     co2_g: Amount | None = None
     price_per_kwh: Amount | None = None

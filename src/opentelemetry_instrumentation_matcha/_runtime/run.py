@@ -17,12 +17,14 @@ from .._meter.clock import Clock, SystemClock
 from .._meter.devices import JobDevices
 from .._meter.gpu_clock import Boundaries, GpuClockBoundaries, SyncedBoundaries
 from .._meter.meter import Meter
+from .._outputs.job_work import JobWork
 from .._outputs.pipeline import MeasuredRun, Pipeline, RunAttributes
 from .._outputs.run_file import ProcessDescription, RunFileOutput
 from .._outputs.span_queue import SpanQueue
 from .._outputs.spans import SpanOutput
 from .._outputs.step_progress import ProgressOutput
 from .._outputs.summary import SummaryOutput
+from .._outputs.work import NO_WORK
 from .._records.destination import Destination
 from .._semconv import RUN_ID
 from .._steps.optimizer import OptimizerSteps
@@ -60,6 +62,7 @@ class Run:
         self.settings = settings
         self.process = process
         self.has_session = False
+        self.work = NO_WORK  # once it has ended
         self._command = command
         self._providers = providers
         self._awaiting_id: list[Callable[[], object]] = []
@@ -84,6 +87,7 @@ class Run:
             self.tracker.mute_optimizer()
 
         self.attributes = RunAttributes(process, devices)
+        self._job_work = JobWork(process, meter, self.attributes)
         self.span_queue = SpanQueue(meter, providers.have_room)
         meter.on_start.append(self.span_queue.start)
         self.spans = SpanOutput(process, meter, self.attributes, self.span_queue, self.makes_step_spans)
@@ -165,6 +169,7 @@ class Run:
         """Stop in a forked child, and leave all that was under way to the parent."""
         self.meter.abandon()
         self.span_queue.abandon()
+        self._job_work.abandon()
 
     def _finish(self, exit_code: int | None, ended_by: str | None) -> RunTotals | None:
         totals = ended = None
@@ -177,6 +182,7 @@ class Run:
                 self.tracker.finish(totals.measurement.end)
                 end_ns = self.meter.wall.unix_ns(totals.measurement.end)
                 ended = MeasuredRun(totals, end_ns, self._is_worth_reporting(totals), exit_code, ended_by)
+                self.work = ended.work = self._job_work.finish(self.pipeline.steps)
         self.pipeline.finish(ended)
         with Contained("passing on the last spans"):
             self.span_queue.close()

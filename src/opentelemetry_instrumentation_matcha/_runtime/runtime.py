@@ -23,6 +23,7 @@ from .._patches import Patches
 from .._records.destination import Destination, on_this_host
 from .._semconv import SCOPE
 from .._steps.frameworks.base import FrameworkHooks
+from .._steps.loaders import LoaderHooks
 from .._steps.optimizer import OptimizerHooks
 from .._steps.phases import PhaseHooks, PhaseTracker
 from .._steps.spans import JobSpans
@@ -77,6 +78,7 @@ class Runtime:
         self._optimizer_hooks = OptimizerHooks(self.run.optimizer_steps)
         self._phase_hooks = PhaseHooks()
         self._framework_hooks = FrameworkHooks(lambda: self.run.tracker)
+        self._loader_hooks = LoaderHooks(lambda: self.run.tracker)
         self._patches = Patches()
         self.watchers = 0  # the instrumentor, and each session that marks no steps
         self._watching = threading.Lock()
@@ -104,6 +106,11 @@ class Runtime:
         if self.run.process.awaits_id:
             agree_on_run_id(lambda run_id: self.run.take_id(run_id), self._patches)
 
+    def count_batches(self) -> None:
+        """Hook the data loaders, whose batches are the work of any kind of step."""
+        if self.settings.auto_steps:
+            self._loader_hooks.install()
+
     def watch_for_steps(self) -> None:
         """Hook the optimizers and frameworks that the settings ask for, until a matching `stop_watching`."""
         with self._watching:
@@ -125,6 +132,7 @@ class Runtime:
             self.finish()
         finally:  # Ctrl-C may cut short the wait for a slow exporter
             self._remove_hooks()
+            self._loader_hooks.remove()
             self._providers.detach()
             self._patches.undo()
 
@@ -273,6 +281,7 @@ class SharedRuntime:
                 runtime.continue_as(part)
             runtime.start(*providers)
             runtime.follow_launchers()
+            runtime.count_batches()
             return runtime, True
 
     def release_if_last(self, runtime: Runtime) -> bool:

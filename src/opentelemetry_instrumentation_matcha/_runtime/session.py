@@ -14,7 +14,7 @@ from typing import Any
 from .._log import Contained, warn_once
 from .._outputs.results import SessionResult, StepResult
 from .._steps.session import EndedStep
-from .._steps.values import TOKENS
+from .._steps.values import SAMPLES, TOKENS
 from .runtime import shared_runtime
 from .session_run import SessionRun
 from .settings import check_keywords, parse_setting
@@ -225,8 +225,10 @@ def session_keywords(gpus: Gpus, interval_ms: int, settings: Mapping[str, Any]) 
     return keywords
 
 
-def record(*, tokens: object = None, **values: object) -> None:
-    """Add values to the current step. Tokens add up, and give joules per token. Of any other name, the last counts.
+def record(*, tokens: object = None, samples: object = None, **values: object) -> None:
+    """Add values to the current step. Of each name, the last counts.
+
+    Tokens and samples add up, and give joules per token and per sample. They replace matcha's own count.
 
     Call it at the same point of each step: before the step ends, or just after. It does nothing unless the
     instrumentor, a session or a callback is running, nor inside a function that ``torch.compile`` compiles.
@@ -240,7 +242,7 @@ def record(*, tokens: object = None, **values: object) -> None:
     """
     compiler = sys.modules.get("torch.compiler")
     if not (compiler and hasattr(compiler, "is_compiling") and compiler.is_compiling()):  # or we would break its graph
-        _record({**values, TOKENS: tokens})
+        _record({**values, TOKENS: tokens, SAMPLES: samples})
 
 
 def _record(values: Mapping[str, object]) -> None:

@@ -21,6 +21,7 @@ from .._outputs.pipeline import LoggedValues, MeasuredRun, MeasuredSpan, Output,
 from .._outputs.results import SessionResult, StepResult, add_up, gpu_stats
 from .._outputs.run_file import ProcessDescription, RunFileOutput
 from .._outputs.summary import name_of
+from .._outputs.work import UNKNOWN, UnitTotals, WorkTotals
 from .._records.destination import on_this_host
 from .._semconv import StepSource
 from .._steps.found import FoundSteps
@@ -63,6 +64,7 @@ class SessionRun(Output):
         earlier: Earlier | None = None,
     ) -> None:
         self.result: SessionResult | None = None
+        self.work = WorkTotals()  # once there is a result
         self.own_step: SessionStep | None = None  # that the job has begun, and not yet ended
         self.is_stopped = False
         self._earlier, part = earlier, earlier.next_part if earlier else None
@@ -95,7 +97,7 @@ class SessionRun(Output):
             shared_runtime.release(self.runtime)
             raise
         self.tracker.values.begin_loop(meter.clock.now())
-        self._tokens_before = self.tracker.values.tokens
+        self._tally = self.tracker.counts.tally
         began = meter.devices.began if began_run and not was_busy else meter.clock.now()
         self._began_ns = meter.wall.unix_ns(began)
         self._account = RunAccount(began, self._tariff, self.scope)
@@ -242,6 +244,8 @@ class SessionRun(Output):
         self._steps.add(span)
         if span.steps:
             self._found.settle(span, span.steps)
+            if self._latest and not self._marks_steps:
+                self._latest.recount_from(span.steps)
         if self._file:
             children = [self._as_ours(child) for child in span.children if self._overlaps(child)]
             self._file.add_span(dataclasses.replace(span, children=children))
@@ -276,8 +280,8 @@ class SessionRun(Output):
             steps = dataclasses.replace(steps, is_warmup=True)
         elif theirs == ours or not theirs:
             return span
-        if steps and ours - theirs:  # whose ranks have tokens of their own
-            steps = dataclasses.replace(steps, tokens=None)
+        if steps and ours - theirs:  # whose ranks have batches of their own
+            steps = dataclasses.replace(steps, work=UNKNOWN)
         measurement = self._meter.estimate(Window(max(measurement.start, began), scope=self.scope), measurement.end)
         start_ns = max(span.start_ns, self._began_ns)
         return dataclasses.replace(span, measurement=measurement, start_ns=start_ns, steps=steps)
@@ -315,6 +319,7 @@ class SessionRun(Output):
         if self.result:
             return self.result
         totals, steps = self._account.totals, self._steps
+        recorded = self.tracker.counts.tally.since(self._tally)
         measurement = totals.measurement if totals else Measurement(self._account.began, self._meter.clock.now())
         result = SessionResult(
             self.gpu_name,
@@ -326,7 +331,8 @@ class SessionRun(Output):
             measurement.source or "unknown",
             self.backend,
             gpu_stats(measurement),
-            total_tokens=self.tracker.values.tokens - self._tokens_before or None,
+            total_tokens=recorded.tokens,
+            total_train_samples=recorded.samples,
             cost=self._tariff.cost(measurement.energy_j),
             co2_g=self._tariff.co2_g(measurement.energy_j),
             incomplete=measurement.incomplete,
@@ -338,11 +344,8 @@ class SessionRun(Output):
         if self._earlier:
             result = add_up(self._earlier.result, result)
         result.total_steps = max(steps.steps, self.steps_completed) if self._marks_steps else self.steps_completed
-        if steps.steps:
-            result.total_tokens = steps.tokens
-            result.energy_per_step_j, result.energy_per_token_j = steps.energy_per_step_j, steps.energy_per_token_j
-        elif result.total_energy_j and result.total_tokens:
-            result.energy_per_token_j = result.total_energy_j / result.total_tokens
+        self.work = steps.work if steps.steps else _as_one_step(result)
+        result = dataclasses.replace(result, energy_per_step_j=steps.energy_per_step_j, **self.work.fields())
         self.result = result
         if self._file and not self._meter.is_abandoned:
             self._file.finish(MeasuredRun(totals, self._meter.wall.unix_ns(measurement.end)) if totals else None)
@@ -350,3 +353,13 @@ class SessionRun(Output):
         self.tracker.followers.remove(self._found)
         self._meter.remove_scope(self.scope)
         return self.result
+
+
+def _as_one_step(result: SessionResult) -> WorkTotals:
+    """Return the work of a session that has no steps, and has spent all of its energy and time on that."""
+    used = result.total_duration_s, result.total_energy_j or 0.0
+
+    def totals(count: int | None) -> UnitTotals:
+        return UnitTotals(count, 1, count or 0, used[0], count or 0, used[1])
+
+    return WorkTotals(totals(result.total_tokens), totals(result.total_train_samples))

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from .._meter.window import Timing, Window
 from .._outputs.pipeline import MeasuredSpan, Steps
+from .counts import Tally
 from .optimizer import Rounds, Update
 from .session import EndedStep, Measuring
 
@@ -18,6 +19,8 @@ class _Step(NamedTuple):
     end: float
     number: int
     size: int  # more than 1 if a framework reported several at once
+    before: Tally
+    after: Tally
 
 
 class FoundSteps:
@@ -32,6 +35,7 @@ class FoundSteps:
         self._how = how
         self._began = self._boundary = began
         self._rounds = rounds
+        self._tally = how.tracker.counts.tally
         self._last: _Step | None = None
         self._latest: EndedStep | None = None  # made only on request
         self._unsettled: weakref.WeakValueDictionary[int, EndedStep] = weakref.WeakValueDictionary()
@@ -39,7 +43,9 @@ class FoundSteps:
 
     def step_ended(self, start: float, end: float, number: int, count: int) -> None:
         """Take `count` steps, of which the last has a number."""
-        self._last, self._latest = _Step(max(start, self._began), end, number, count), None
+        before = self._last.before if self._last and not count else self._tally
+        self._tally = self._how.tracker.counts.tally
+        self._last, self._latest = _Step(max(start, self._began), end, number, count, before, self._tally), None
         self.count += count
 
     def optimizer_updated(self, update: Update) -> None:
@@ -58,7 +64,8 @@ class FoundSteps:
         if (last := self._last) and not self._latest:
             window = Window(last.start, Timing.MARKED, self._how.scope)
             window.end, window.step_count = last.end, max(last.size, 1)
-            self._latest = self._unsettled[last.number] = EndedStep(self._how, window, last.number)
+            work = last.after.since(last.before)
+            self._latest = self._unsettled[last.number] = EndedStep(self._how, window, last.number, work)
             if self._last_settled:
                 self._settle(*self._last_settled)
         return self._latest
@@ -72,5 +79,5 @@ class FoundSteps:
         for number in range(steps.last - steps.count + 1, steps.last + 1) if self._unsettled else ():
             step = self._unsettled.get(number)
             if step and step.start <= span.measurement.end:  # or the number is an earlier loop's
-                step.settle(span.measurement, steps.count, steps.tokens)
+                step.settle(span.measurement, steps.count, steps.work)
                 self._unsettled.pop(number, None)

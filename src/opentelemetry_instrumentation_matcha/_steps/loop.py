@@ -15,9 +15,12 @@ from .._energy.schedule import Activity
 from .._log import warn_once
 from .._meter.devices import Scope
 from .._meter.window import Measurement, Timing, Window
+from .._outputs.work import UNKNOWN, Work
 from .._semconv import StepSource
+from .feed import Feeding
 from .rate import TokenBucket
 from .tracker import StepTracker, StepWindow
+from .values import TOKENS
 
 _IDLE_S = 0.5  # after which steps stop waiting for others to share their span, so that they settle with their readings
 
@@ -26,8 +29,10 @@ class Loop:
     """One training run of a framework. Its first step, which follows step number `last`, is a warm-up."""
 
     def __init__(self, tracker: StepTracker, source: StepSource, last: int, scope: Scope | None = None) -> None:
-        self.counts_tokens = False
-        """Whether the framework does, so that the job's own count would be a second."""
+        self.feeding = Feeding()
+        self.feed = tracker.feed
+        self.counts_for_host = False
+        """Whether the framework counts the tokens of all ranks, so that it has those of a whole host."""
         self._tracker = tracker
         self._meter = meter = tracker.meter
         self._mark = meter.boundaries.mark_step
@@ -41,6 +46,7 @@ class Loop:
         self.began = self.last_step_end = self._mark()
         tracker.mute_optimizer()
         tracker.values.begin_loop(self.began)
+        tracker.feed.begin_step()
         with self._lock:
             tracker.loops.append(self)
             self._window = self._open(self.began, last)
@@ -55,25 +61,33 @@ class Loop:
     def is_in_pause(self) -> bool:
         return self._pause is not None
 
-    def takes_tokens(self) -> bool:
-        """Say whether the tokens that the job records now belong on this loop's steps."""
-        selection = self._meter.devices.selection
-        has_ranks = self.is_for_host and self._meter.devices.rank is not None
-        stands_for_other_ranks = bool(has_ranks and selection and selection.of(self._scope)[1:])
-        if stands_for_other_ranks and not self.counts_tokens:
+    @property
+    def stands_for_other_ranks(self) -> bool:
+        """Whether its steps have the energy of ranks whose batches it does not see."""
+        return self.is_for_host and self._meter.devices.rank is not None and self._covers_several_gpus()
+
+    def takes_own_count(self) -> bool:
+        """Say whether the tokens and samples that the job records now belong on this loop's steps."""
+        if self.stands_for_other_ranks and not self.counts_for_host:
             warn_once(
                 "tokens of one rank",
-                "record() leaves out tokens, since this rank's steps stand for every GPU of its host; "
+                "record() leaves out tokens and samples, since this rank's steps stand for every GPU of its host; "
                 "run the job under opentelemetry-instrument, and each rank counts its own",
             )
-        return not (self.counts_tokens or self.is_in_pause or stands_for_other_ranks)
+        return not (self.is_in_pause or self.stands_for_other_ranks)
+
+    def take_work(self) -> Work:
+        """Return the work of the batches that the step has taken from its loaders."""
+        return (self._tracker.counts_loop(self) and self.feed.end_step()) or UNKNOWN
 
     def mark_ahead(self) -> float | None:
         """Mark the end of a step that will be reported late, from another thread. None if the GPU is not followed."""
         return self._meter.boundaries.mark(is_step=True)
 
-    def end_step(self, number: int, count: int, values: Mapping[str, object], marked_at: float | None = None) -> None:
-        """End `count` steps, of which the last has a number and values."""
+    def end_step(
+        self, number: int, count: int, values: Mapping[str, object], work: Work, marked_at: float | None = None
+    ) -> None:
+        """End `count` steps, which did some work together, and of which the last has a number and values."""
         tracker = self._tracker
         with self._lock:
             window = self._window
@@ -86,6 +100,9 @@ class Loop:
                 return
             tracker.has_stepped, tracker.values.last_step_end = True, now
             tracker.look_at_thread(now)
+            if self.stands_for_other_ranks:
+                work = work._replace(samples=None) if self.counts_for_host else UNKNOWN
+            tracker.counts.add(work, now, count)
             tracker.tell_followers(window.reached, now, number, count)
             tracker.add_steps(window, now, number, count, get_current())
             self.add_values(values)
@@ -99,7 +116,7 @@ class Loop:
         if values and self._tracker.counts_loop(self):
             moment = self.last_step_end if to_last_step and self._is_warm else None
             log = self._tracker.values
-            log.add(log.plain(values, warn=False), self._meter.clock.now(), moment)
+            log.add(log.plain(values, warn=False), self._meter.clock.now(), moment, counted=(TOKENS,))
 
     def restart(self) -> None:
         """Begin the next step now. The time since the last belongs to none."""
@@ -139,6 +156,10 @@ class Loop:
                 self._meter.on_pass.remove(self._close_if_idle)
                 self._tracker.unmute_optimizer()
                 self._tracker.framework_step = None
+
+    def _covers_several_gpus(self) -> bool:
+        selection = self._meter.devices.selection
+        return bool(selection and selection.of(self._scope)[1:])
 
     def _close_if_idle(self, now: float, flushing: bool) -> None:
         if self._lock.acquire(blocking=False):

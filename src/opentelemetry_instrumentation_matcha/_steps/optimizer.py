@@ -157,6 +157,7 @@ class OptimizerSteps:
         """Note a new optimizer, which is where the first step begins."""
         if self.on_phase:
             self.on_phase(None)
+        self._tracker.feed.begin_training()
         if not self._tracker.optimizer_mutes:
             self._tracker.values.forget_order()
             self._note((self._now(), id(optimizer), None))
@@ -174,6 +175,7 @@ class OptimizerSteps:
                 self.on_update(update)
             if now < tracker.step_spans_since:
                 tracker.values.last_step_end = now
+                tracker.count_step(now)
                 for follower in tracker.followers:
                     follower.optimizer_updated(update)
         if now >= self._look_due:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,8 +12,9 @@ from opentelemetry.context import get_current
 from .._energy.tariff import Tariff
 from .._meter.devices import Scope
 from .._meter.window import Measurement, Window
-from .._outputs.pipeline import MeasuredSpan
+from .._outputs.pipeline import MeasuredSpan, Steps
 from .._outputs.results import StepResult, gpu_stats
+from .._outputs.work import Work
 from .._semconv import StepSource
 from .shed_steps import ShedStep
 from .tracker import StepTracker, StepWindow
@@ -30,12 +32,12 @@ class Measuring(NamedTuple):
 class EndedStep:
     """The result of a window's steps, of which the last has a number. It is an estimate until `settle` is called."""
 
-    def __init__(self, how: Measuring, window: Window, number: int, tokens: int | None = None) -> None:
+    def __init__(self, how: Measuring, window: Window, number: int, work: Work) -> None:
         self.start, self.end = window.start, window.end
         self._how = how
         self._window = window
         self._number = number
-        self._tokens = tokens
+        self.work = work
         self._estimate: StepResult | None = None
         self._final: StepResult | None = None
 
@@ -43,22 +45,30 @@ class EndedStep:
         """Return the settled result if there is one by now, and otherwise the estimate."""
         if not (result := self._final or self._estimate):
             estimate = self._how.tracker.meter.estimate(self._window, self.end)
-            result = self._estimate = self._describe(estimate, self._window.step_count, self._tokens, settled=False)
+            result = self._estimate = self._describe(estimate, self._window.step_count, settled=False)
             result._settle = self._wait
         return self._final or result
 
-    def settle(self, measurement: Measurement, count: int, tokens: int | None) -> None:
+    def settle(self, measurement: Measurement, count: int, work: Work) -> None:
         """Take the final figures, which may be of several steps."""
-        self._final = self._describe(measurement, count, tokens, settled=True)
+        self.work = work
+        self._final = self._describe(measurement, count, settled=True)
+
+    def recount_from(self, steps: Steps) -> None:
+        """Take the work from a span if that is this step's, since it has what the job recorded just afterwards."""
+        if (steps.last, steps.count, self._window.step_count) == (self._number, 1, 1):
+            self.work = steps.work
+            self._final = self._final and dataclasses.replace(self._final, **steps.work._asdict())
 
     def _wait(self, timeout_s: float) -> StepResult | None:
         if not self._final and self._how.tracker.meter.boundaries.catch_up(timeout_s):  # or a flush would cut it short
             self._how.flush(timeout_s)
         return self._final
 
-    def _describe(self, measurement: Measurement, count: int, tokens: int | None, *, settled: bool) -> StepResult:
+    def _describe(self, measurement: Measurement, count: int, *, settled: bool) -> StepResult:
         """Describe the mean step, where several were measured together."""
         joules, tariff = measurement.energy_j and measurement.energy_j / count, self._how.tariff
+        tokens, samples, token_kind = self.work
         return StepResult(
             self._number,
             joules,
@@ -73,6 +83,8 @@ class EndedStep:
             energy_source=measurement.source,
             energy_error_j=measurement.error_j and measurement.error_j / count,
             attribution=measurement.attribution,
+            samples=samples and round(samples / count),
+            token_kind=token_kind,
         )
 
 
@@ -101,8 +113,9 @@ class SessionStep(StepWindow):
         self._how = how
         self._count_in = count_in
         self._is_published = is_published
-        self._tokens_before = how.tracker.values.tokens
-        self._tokens: int | None = None
+        self._tally = how.tracker.counts.tally
+        if is_published:
+            how.tracker.begin_counting()
         how.tracker.meter.open(self)
 
     def finish(self, end: float, number: int, count: int) -> EndedStep:
@@ -110,8 +123,9 @@ class SessionStep(StepWindow):
         tracker = self._how.tracker
         tracker.add_steps(self, end, number, count, get_current(), is_timed=False)
         self.durations_s, self.end = [end - self.start], end
-        self._tokens = (tracker.values.tokens - self._tokens_before or None) if self._count_in else None
-        self._ended = EndedStep(self._how, self, number, self._tokens)
+        if self._is_published:
+            tracker.count_step(end)
+        self._ended = EndedStep(self._how, self, number, tracker.counts.tally.since(self._tally))
         if self._is_published and count == 1:
             self.may_be_shed, self._position = True, next(self._positions)
         tracker.meter.close(self, end)
@@ -129,14 +143,14 @@ class SessionStep(StepWindow):
         self._how.tracker.shed_steps.add(step)
 
     def settled(self, measurement: Measurement) -> None:
-        tracker = self._how.tracker
+        tracker, work = self._how.tracker, self._ended.work
         if self._count_in and not tracker.meter.is_abandoned:
             span = tracker.span_of_steps(self, measurement)
             assert span.steps
             if self._is_published:
                 tracker.publish(span, self)
-                self._tokens = span.steps.tokens
+                work = span.steps.work
             else:
-                span.steps.tokens = self._tokens
+                span.steps.work = work
             self._count_in(span)
-        self._ended.settle(measurement, self.step_count, self._tokens)
+        self._ended.settle(measurement, self.step_count, work)

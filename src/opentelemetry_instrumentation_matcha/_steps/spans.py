@@ -24,7 +24,7 @@ from .._log import report_bug, warn_once
 from .._meter.window import Measurement, Timing, Window
 from .._outputs.pipeline import MeasuredSpan, Steps
 from .._outputs.span_queue import SpanQueue
-from .._semconv import SCOPE, StepSource
+from .._semconv import GEN_AI_USAGE, SCOPE, StepSource
 from .shed_steps import ShedStep
 from .tracker import StepTracker
 
@@ -127,7 +127,7 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
             if self.timing is _MARKED:
                 end = self._marked(end)
             if self.step:
-                tracker.end_own_step(end)
+                tracker.end_own_step(end, _tokens_used(span))
             elif end >= meter.devices.torch.thread_due and threading.current_thread() is threading.main_thread():
                 tracker.look_at_thread(end)
             meter.close(self, end)
@@ -194,6 +194,15 @@ class _SpanWindow(Window, _sdk_internals.ProcessorProxy):
             return "step"
         in_step = self.in_step or (self._framework_step and self._framework_step.end >= self.end)
         return "phase" if in_step or self._tracker.is_inside_optimizer_step(self.start, self.end) else "other"
+
+
+def _tokens_used(span: ReadableSpan) -> int | None:
+    """Add up the input and output tokens that a span has by OpenTelemetry's conventions for generative AI."""
+    if not (attributes := span.attributes):
+        return None
+    found = [attributes.get(name, attributes.get(old_name)) for name, old_name in GEN_AI_USAGE]
+    counts = [int(count) for count in found if isinstance(count, int | float) and 0 <= count < 2**52]
+    return sum(counts) if counts else None
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:

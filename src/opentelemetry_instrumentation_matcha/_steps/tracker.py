@@ -22,11 +22,13 @@ from .._meter.devices import Scope
 from .._meter.meter import Meter
 from .._meter.window import ROUNDING_S, Measurement, Timing, Window
 from .._outputs.pipeline import LoggedValues, MeasuredSpan, Pipeline, Steps
+from .._outputs.work import UNKNOWN, Work
 from .._semconv import STEP_SPAN, StepSource
+from .feed import Feed, Feeding
 from .phase_energy import PhaseEnergy
 from .rate import TokenBucket
 from .shed_steps import ShedSteps
-from .values import TOKENS, ValueLog
+from .values import SAMPLES, TOKENS, ValueLog
 
 if TYPE_CHECKING:
     from .found import FoundSteps
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
 # Putting a step in the histograms takes the GIL from the job for some 20 µs, so a sustained flood is thinned.
 _TIMED_PER_SECOND, _TIMED_BURST = 2000, 50_000
 _BOUNDARY_HISTORY_S = 10.0  # twice as long as a span waits for its energy
+_NO_FRAMEWORK = Feeding()
 
 
 class StepWindow(Window):
@@ -73,6 +76,8 @@ class StepTracker:
     def __init__(self, meter: Meter, pipeline: Pipeline, spans_per_second: float, *, has_phases: bool) -> None:
         self.meter = meter
         self.values = ValueLog(meter.dropped)
+        self.counts = self.values.counts
+        self.feed = Feed(lambda: loops[0].feeding if (loops := self.loops[-1:]) else _NO_FRAMEWORK)
         self.phases = PhaseEnergy(meter, spans_per_second)
         self.shed_steps = ShedSteps(self)
         self.step_spans_per_second = max(spans_per_second / 2, 1.0) if has_phases else spans_per_second
@@ -146,14 +151,16 @@ class StepTracker:
     def begin_step_span(self, time: float) -> int:
         """Note that the job has begun a step span, and return the step's number."""
         self._begin_own_step(time)
+        self.begin_counting()
         if self.step_spans_since == math.inf:
             self.step_spans_since = time
         number = self._span_number = next(self._span_numbers)
         return number
 
-    def end_own_step(self, time: float) -> None:
-        """Note that a step span is over."""
+    def end_own_step(self, time: float, tokens: int | None = None) -> None:
+        """Note that a step span is over, and the tokens that its attributes give."""
         self._end_own_step(time)
+        self.count_step(time, tokens)
         self.look_at_thread(time)
         self.tell_followers(self.own_step_began, time, self._span_number, 1)
 
@@ -211,6 +218,21 @@ class StepTracker:
             for loop in self.loops.copy():
                 loop.restart()
 
+    # Work
+
+    def begin_counting(self) -> None:
+        """Note that the job begins a step, so that what it has trained on so far belongs to none."""
+        if self.feed.is_in_use and not self.feed.feeding().is_told:  # a framework tells of a batch ahead of its step
+            self.feed.begin_step()
+
+    def count_step(self, end: float, tokens: int | None = None) -> None:
+        """Count the batches of the calling thread's step, which ends then. The job may have said how many tokens."""
+        work = self.feed.end_step() if self.feed.is_in_use else None
+        if tokens is not None:
+            work = Work(tokens).or_else(work or UNKNOWN)
+        if work:
+            self.counts.add(work, end, 1)
+
     # Values
 
     def record(self, values: Mapping[str, object]) -> None:
@@ -219,19 +241,20 @@ class StepTracker:
             return
         plain, now = self.values.plain(values, warn=True), self.meter.clock.now()
         self.meter.start()
+        counted: tuple[str, ...] = (TOKENS, SAMPLES)
         if self.in_session_step:
             has_step = True
         elif loop := next(reversed(self.loops), None):
             has_step = not loop.is_in_pause
-            if TOKENS in plain and not loop.takes_tokens():
-                del plain[TOKENS]
+            if not plain.keys().isdisjoint(counted) and not loop.takes_own_count():
+                counted = ()
         else:  # those of a step span that is not sampled would pile up on the next one that is
             span = trace.get_current_span().get_span_context()
             has_step = not span.is_valid or span.trace_flags.sampled
         if has_step:
-            self.values.add_to_current_step(plain, now)
+            self.values.add_to_current_step(plain, now, counted)
         else:
-            self.values.add(plain, now, moment=None)
+            self.values.add(plain, now, None, counted)
 
     def publish_values(self, values: Mapping[str, float], last_step: int | None, time: float) -> None:
         """Give the outputs values that belong to no step's span."""
@@ -239,7 +262,7 @@ class StepTracker:
 
     def finish(self, end: float) -> None:
         """Give the outputs the values whose step never ended."""
-        left_over = {name: value for name, value in self.values.take(math.inf).items() if name != TOKENS}
+        left_over, _ = self.values.take(math.inf)
         self.publish_values(left_over, self._last_published, end)
 
     def _follow_values(self, now: float, flushing: bool) -> None:
@@ -247,11 +270,10 @@ class StepTracker:
         self.values.merge_overdue(now, self.meter.known_until)
 
     def _publish_new_values(self) -> None:
-        """The counter of tokens and the gauges need not wait for a step."""
-        for recorded, time, moment in self.values.take_new():
-            values, tokens = _without_tokens(recorded)
-            time_ns = self.meter.wall.unix_ns(time)
-            self._pipeline.add_values(LoggedValues(values, time_ns, moment is not None, self._last_published, tokens))
+        """The job's own counts and the gauges need not wait for a step."""
+        for values, time, moment, (tokens, samples, _) in self.values.take_new():
+            time_ns, last = self.meter.wall.unix_ns(time), self._last_published
+            self._pipeline.add_values(LoggedValues(values, time_ns, moment is not None, last, tokens, samples))
 
     # From measurements to the outputs, on the settling task
 
@@ -276,7 +298,7 @@ class StepTracker:
     def publish(self, span: MeasuredSpan, window: Window) -> None:
         """Give the outputs a settled window's span. A step first gets its values and its phases."""
         if steps := span.steps:
-            self._add_values(steps, window.end, span.end_ns)
+            self._add_values(steps, window, span.end_ns)
             if self._has_phases:
                 children = self.phases.take_automatic(span.measurement, steps.count, window.scope)
                 span.children = [self.new_span(name, "phase", measurement) for name, measurement in children]
@@ -296,22 +318,21 @@ class StepTracker:
             return True
         return following > 1 and end - times[-1] < 1.5 * (times[-1] - times[-2])
 
-    def _add_values(self, steps: Steps, end: float, end_ns: int) -> None:
+    def _add_values(self, steps: Steps, window: Window, end_ns: int) -> None:
         if steps.values:
             self._pipeline.add_values(LoggedValues(steps.values, end_ns, has_step=True))
         self._publish_new_values()
         self._last_published = steps.last
-        if recorded := self.values.take(end):
-            steps.values, steps.tokens = _without_tokens(recorded)
+        values, own = self.values.take(window.end)
+        steps.values = values or steps.values
+        steps.work = own.or_else(ours := self.counts.take(window.start, window.end, steps.count))
+        tokens = ours.tokens if own.tokens is None else None  # the job's own are in the counters already
+        samples = ours.samples if own.samples is None else None
+        if tokens is not None or samples is not None:
+            self._pipeline.add_values(LoggedValues({}, end_ns, True, steps.last, tokens, samples))
 
     def _keep_boundary(self, time: float) -> None:
         times = self._optimizer_boundaries
         times.append(time)
         if len(times) > 4 and times[len(times) // 2] < time - _BOUNDARY_HISTORY_S:
             del times[: len(times) // 2 - 1]
-
-
-def _without_tokens(values: Mapping[str, float]) -> tuple[dict[str, float], int | None]:
-    rest = dict(values)
-    tokens = rest.pop(TOKENS, None)
-    return rest, None if tokens is None else int(tokens)

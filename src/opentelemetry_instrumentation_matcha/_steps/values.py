@@ -8,16 +8,18 @@ import math
 import numbers
 import sys
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .._log import warn_once
 from .._meter.sensor import drain
+from .._outputs.work import UNKNOWN, Work
 from .._records.value_names import ValueNames, printable_name
 from .._semconv import MOST_VALUES
+from .counts import CountLog
 
-TOKENS = "tokens"
-"""The one value that adds up within a step. Of any other, the last counts."""
+TOKENS, SAMPLES = "tokens", "samples"
+"""The names under which a job counts its own work. `samples` is also a value like any other, as it was in 0.1.0."""
 
 _MOST_WAITING = 100_000  # ten seconds of calls at 10,000 a second
 _OVERDUE_S = 10.0  # twice the time that settling takes, so an older value's step must still be open
@@ -32,13 +34,14 @@ class Recorded(NamedTuple):
     values: Mapping[str, float]
     time: float
     moment: float | None  # any moment inside their step, or None if they have no step
+    work: Work = UNKNOWN
 
 
 class ValueLog:
     """Matches values to steps by time. The job's threads add to it, and the settling task takes from it."""
 
     def __init__(self, dropped: dict[str, int]) -> None:
-        self.tokens = 0  # all that have been recorded so far
+        self.counts = CountLog()
         self.open_steps = 0  # of those that the job marks itself
         self.last_step_end = -math.inf  # in the current loop, from any source
         self._dropped = dropped
@@ -47,10 +50,11 @@ class ValueLog:
         self._comes_before_end: dict[str, bool] = {}  # for each name, whether it is recorded before its step ends
         self._next_step_seen_at = -math.inf
         # The rest belongs to the settling task.
-        self._waiting: list[tuple[float, int, Mapping[str, float]]] = []  # a heap, by moment
+        self._waiting: list[tuple[float, int, Recorded]] = []  # a heap, by moment
         self._order = itertools.count()
         self._gpu_progress: deque[tuple[float, float]] = deque()
         self._merged: dict[str, float] = {}
+        self._merged_work = UNKNOWN
         self._taken_until = -math.inf
 
     def plain(self, values: Mapping[Any, object], *, warn: bool) -> dict[str, float]:
@@ -59,7 +63,8 @@ class ValueLog:
         Unless `warn`, they are a framework's logs, where text and tensors are expected and passed over.
         """
         if len(values) > _MOST_IN_CALL:
-            first = {TOKENS: values.get(TOKENS), **dict(itertools.islice(values.items(), _MOST_IN_CALL))}
+            first = {name: values.get(name) for name in (TOKENS, SAMPLES)}
+            first.update(itertools.islice(values.items(), _MOST_IN_CALL))
             self._dropped["value"] += sum(value is not None and key not in first for key, value in values.items())
             values = first
         found = {}
@@ -88,6 +93,7 @@ class ValueLog:
     def forget_order(self) -> None:
         """Forget where in a step each name is recorded, since a new loop may be written otherwise."""
         self.last_step_end, self._comes_before_end = -math.inf, {}
+        self.counts.begin_loop()
 
     def begin_loop(self, now: float) -> None:
         """Note that a loop begins, so that what is still waiting belongs to none of its steps."""
@@ -95,10 +101,10 @@ class ValueLog:
         if len(self._new) < _MOST_WAITING:
             self._new.append(Recorded(_NEW_LOOP, now, now))
 
-    def add_to_current_step(self, values: Mapping[str, float], now: float) -> None:
+    def add_to_current_step(self, values: Mapping[str, float], now: float, counted: Collection[str]) -> None:
         """Add values to the open step. A name first seen just after a step's end keeps going to the step just ended."""
         if self.open_steps:
-            self.add(values, now, moment=now)
+            self.add(values, now, now, counted)
             return
         comes_before_end = self._comes_before_end
         if self.last_step_end == -math.inf or any(map(comes_before_end.get, values)):
@@ -109,15 +115,17 @@ class ValueLog:
                 comes_before_end.setdefault(name, has_begun)
         for is_early, moment in ((True, now), (False, self.last_step_end)):
             if part := {name: v for name, v in values.items() if comes_before_end.get(name, has_begun) is is_early}:
-                self.add(part, now, moment)
+                self.add(part, now, moment, counted)
 
-    def add(self, values: Mapping[str, float], now: float, moment: float | None) -> None:
-        """Add values to the step that holds a moment, or to none."""
+    def add(self, values: Mapping[str, float], now: float, moment: float | None, counted: Collection[str]) -> None:
+        """Add values to the step that holds a moment, or to none. Those with a `counted` name are its work."""
         if len(self._new) + len(self._waiting) >= _MOST_WAITING:
             self._dropped["value"] += 1
         elif values:
-            self.tokens += int(values.get(TOKENS, 0))
-            self._new.append(Recorded(values, now, moment))
+            work = Work(_whole(values, TOKENS, counted), _whole(values, SAMPLES, counted))
+            if work != UNKNOWN:
+                self.counts.add_own(work, has_step=moment is not None)
+            self._new.append(Recorded({name: v for name, v in values.items() if name != TOKENS}, now, moment, work))
 
     def take_new(self) -> Iterator[Recorded]:
         """Yield what was recorded since the last call. Values that come too late for their step have no moment."""
@@ -125,7 +133,7 @@ class ValueLog:
             if recorded.moment is None or recorded.moment <= self._taken_until:
                 yield recorded._replace(moment=None)
             else:
-                heapq.heappush(self._waiting, (recorded.moment, next(self._order), recorded.values))
+                heapq.heappush(self._waiting, (recorded.moment, next(self._order), recorded))
                 yield recorded
 
     def merge_overdue(self, now: float, gpu_reached: float) -> None:
@@ -134,25 +142,33 @@ class ValueLog:
         while self._gpu_progress[0][0] <= now - _OVERDUE_S:
             self._merge(self._gpu_progress.popleft()[1])
 
-    def take(self, step_end: float) -> dict[str, float]:
-        """Return the values of the step that ends then."""
+    def take(self, step_end: float) -> tuple[dict[str, float], Work]:
+        """Return the values of the step that ends then, and the job's own count of its work."""
         self._taken_until = max(self._taken_until, step_end)
         self._merge(step_end)
-        taken, self._merged = self._merged, {}
+        taken = self._merged, self._merged_work
+        self._merged, self._merged_work = {}, UNKNOWN
         return taken
 
     def _merge(self, until: float) -> None:
         merged = self._merged
         while self._waiting and self._waiting[0][0] <= until:
-            if (values := heapq.heappop(self._waiting)[2]) is _NEW_LOOP:
+            values, _, _, work = heapq.heappop(self._waiting)[2]
+            if values is _NEW_LOOP:
                 merged.clear()
+                self._merged_work = UNKNOWN
+            elif work != UNKNOWN:  # each call may have only one of the counts
+                self._merged_work = Work.sum_of([self._merged_work, work]).or_else(work).or_else(self._merged_work)
             for name, value in values.items():
-                if name == TOKENS:
-                    merged[name] = merged.get(name, 0) + value
-                elif name in merged or len(merged) - (TOKENS in merged) < MOST_VALUES:
+                if name in merged or len(merged) < MOST_VALUES:
                     merged[name] = value
                 else:
                     self._dropped["value"] += 1
+
+
+def _whole(values: Mapping[str, float], name: str, counted: Collection[str]) -> int | None:
+    number = values.get(name) if name in counted else None
+    return int(number) if number is not None and 0 <= number < 2**53 and number % 1 == 0 else None
 
 
 def _number(value: Any) -> float | None:

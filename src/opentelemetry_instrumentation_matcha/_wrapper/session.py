@@ -184,7 +184,8 @@ class _Session:
         self._totals = totals
 
     def _summarize(self) -> None:
-        lines = [self._totals and self._summary.own_line(self._totals), *self._summary.total_lines(self._reported)]
+        summary, work = self._summary, self._runtime.run.work
+        lines = [self._totals and summary.own_line(self._totals, work), *summary.total_lines(self._reported, work)]
         if self._output:
             self._output.wait()  # as the job itself would wait for a slow reader
         if not (text := "".join(f"{printable(line)}\n" for line in lines if line)):

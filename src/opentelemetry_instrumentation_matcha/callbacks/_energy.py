@@ -140,7 +140,7 @@ class EnergyCallback(LoopCallback):
         was_measuring, self._is_measuring, self._step = self._is_measuring, False, None
         if was_measuring and (run := self._run) and not getattr(self, "_session", None):
             run.stop()
-            if run.totals and (line := summary_line(run.totals)):
+            if run.totals and (line := summary_line(run.totals, run.work)):
                 self._say(line)
 
     def _say(self, line: str) -> None:

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, ClassVar, TypeVar, cast
 
 from ..._log import Contained, report_bug
+from ..._outputs.work import Work
 from ..._patches import Patches
 from ..._semconv import StepSource
 from ..loop import Loop
@@ -106,7 +107,11 @@ class LoopCallback:
 
     def _end_step(self, number: int, count: int, values: Mapping[str, object], marked_at: float | None = None) -> None:
         if self._loop:
-            self._loop.end_step(number, count, values, marked_at)
+            self._loop.end_step(number, count, values, self._work_of_steps(self._loop.take_work()), marked_at)
+
+    def _work_of_steps(self, loaded: Work) -> Work:
+        """Return the work of the steps that are ending, given what was seen of their batches in the loaders."""
+        return loaded
 
     def _restart(self) -> None:
         if self._loop:

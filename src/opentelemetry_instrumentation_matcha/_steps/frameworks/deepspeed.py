@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import sys
 import weakref
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from ..._outputs.work import UNKNOWN, Work
 from ..._patches import Patches
 from ..._semconv import CHECKPOINT_SPAN, StepSource
+from ..batches import work_in
+from ..feed import Feeding
+from ..shares import Share, rank_and_ranks, share_of_replicas
 from .base import FrameworkHooks, LoopCallback, guarded
 
 
@@ -20,15 +25,34 @@ class _EngineCallback(LoopCallback):
     _newest: weakref.ref[Any] | None = None
     _loss: object = None
     _learning_rate: object = None
-    _is_mid_step = False
+    _is_mid_step = _is_pipeline = False
+    _inputs = UNKNOWN  # of the latest forward pass
+    _by_engine: Work | None = None  # the step so far, for a job whose batches come from no DataLoader
 
     @guarded
     def building(self, engine: object) -> None:
         self._follow(engine, 0)
 
     @guarded
+    def built(self, engine: Any) -> None:
+        if self._loop:
+            self._loop.feeding = Feeding(share=share_of_replicas(getattr(engine, "dp_world_size", None)))
+
+    @guarded
+    def went_forward(self, engine: Any, inputs: object) -> None:
+        """Its first dimension is the batch's unless it is longer than DeepSpeed was told to expect."""
+        self._join_late(engine)
+        if self._is_followed(engine) and sys.modules["torch"].is_grad_enabled():
+            work, share = work_in(inputs), self._loop and self._loop.feeding.share
+            is_batch = work.samples and work.samples <= engine.train_micro_batch_size_per_gpu()
+            self._inputs = share.of(work) if share and is_batch else UNKNOWN
+
+    @guarded
     def went_backward(self, engine: object, loss: Any) -> None:
         self._join_late(engine)
+        if self._is_followed(engine):
+            self._by_engine = Work.sum_of([self._by_engine, self._inputs]) if self._by_engine else self._inputs
+            self._inputs = UNKNOWN
         self._is_mid_step = True
         self._loss = loss.detach() if hasattr(loss, "detach") else None
 
@@ -47,6 +71,10 @@ class _EngineCallback(LoopCallback):
         self._is_mid_step = False
         if self._followed == weakref.ref(engine):
             values = {"loss": self._loss if loss is None else loss, "learning_rate": self._learning_rate}
+            self._is_pipeline = hasattr(engine, "train_batch")
+            if self._is_pipeline:  # whose batches all have the configured size, and reach only its first and last stage
+                rank, ranks = rank_and_ranks()
+                self._by_engine = Share(ranks or 1, rank).of(Work(None, engine.train_batch_size()))
             self._end_step(engine.global_steps, engine.global_steps - before, values)
 
     @guarded
@@ -63,15 +91,24 @@ class _EngineCallback(LoopCallback):
         if all(engine is None or engine() is None for engine in (self._followed, self._newest)):
             self._end()
 
+    def _work_of_steps(self, loaded: Work) -> Work:
+        by_engine, self._by_engine = self._by_engine or UNKNOWN, None
+        return by_engine if self._is_pipeline or loaded == UNKNOWN else loaded
+
+    def _is_followed(self, engine: object) -> bool:
+        return self._followed is None or self._followed() is engine
+
     def _follow(self, engine: object, last: int) -> None:
         self._begin(last, is_first_on_host=True)
         self._followed, self._newest, self._is_mid_step = None, weakref.ref(engine), False
+        self._inputs, self._by_engine = UNKNOWN, None
         weakref.finalize(engine, self.end_if_abandoned).atexit = False
 
     def _join_late(self, engine: Any) -> None:
         """Follow an engine that was built before we were hooked in, as is usual under a session."""
         if not self._loop and (hooks := FrameworkHooks.installed) and not hooks.tracker().loops:
             self._follow(engine, engine.global_steps)
+            self.built(engine)
 
 
 def watch(deepspeed: ModuleType, patches: Patches) -> None:
@@ -88,6 +125,12 @@ def watch(deepspeed: ModuleType, patches: Patches) -> None:
     def build(method: Any, engine: Any, /, *args: object, **kwargs: object) -> None:
         ours.building(engine)
         method(engine, *args, **kwargs)
+        ours.built(engine)
+
+    def forward(method: Any, engine: Any, /, *args: object, **kwargs: object) -> object:
+        if not sys.modules["torch"].compiler.is_compiling():
+            ours.went_forward(engine, args or kwargs)
+        return method(engine, *args, **kwargs)
 
     def backward(method: Any, engine: Any, /, *args: object, **kwargs: object) -> object:
         ours.went_backward(engine, args[0] if args else kwargs.get("loss"))
@@ -107,6 +150,7 @@ def watch(deepspeed: ModuleType, patches: Patches) -> None:
         finally:
             ours.saved()
 
-    for name, around in (("__init__", build), ("backward", backward), ("step", step), ("save_checkpoint", save)):
+    arounds = {"__init__": build, "forward": forward, "backward": backward, "step": step, "save_checkpoint": save}
+    for name, around in arounds.items():
         wrap(deepspeed.DeepSpeedEngine, name, around)
     wrap(deepspeed.PipelineEngine, "train_batch", step)

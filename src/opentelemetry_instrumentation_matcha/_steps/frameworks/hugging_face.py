@@ -9,9 +9,11 @@ from typing import Any
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
 from ..._log import Contained
+from ..._outputs.work import NON_PADDING, UNKNOWN, WITH_PADDING, Work
 from ..._patches import Patches
 from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, StepSource
-from ..values import TOKENS
+from ..feed import Feeding
+from ..shares import Share, share_under_accelerate
 from .base import LoopCallback, calling_list, guarded, needs_callback
 
 _joining = Contained("joining a Trainer")
@@ -21,7 +23,9 @@ class TrainerLoopCallback(LoopCallback, TrainerCallback):  # type: ignore[misc]
     """Follows a Trainer's steps, evaluations and saves."""
 
     _source = StepSource.HUGGING_FACE
-    _tokens_seen = 0
+    _tokens_seen = _most_samples = 0
+    _share: Share | None = None
+    _by_trainer = UNKNOWN  # the step's tokens, if the Trainer has been asked to count them
 
     @guarded
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -32,9 +36,12 @@ class TrainerLoopCallback(LoopCallback, TrainerCallback):  # type: ignore[misc]
             )
             handler.callbacks = order
         self._begin(int(state.global_step), is_first_on_host=getattr(state, "is_local_process_zero", True))
-        self._tokens_seen = self._our_tokens(args, state)
-        if self._loop:
-            self._loop.counts_tokens = getattr(args, "include_num_input_tokens_seen", "no") not in ("no", False, None)
+        if loop := self._loop:
+            config = getattr(kwargs.get("model"), "config", None)
+            loop.feeding = Feeding(has_decoder=bool(getattr(config, "is_encoder_decoder", False)))
+            loop.counts_for_host = _kind_counted(args) is not None
+            self._share = share_under_accelerate(kwargs.get("train_dataloader"))
+            self._tokens_seen = self._our_tokens(args, state)
 
     @guarded
     def on_epoch_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -43,7 +50,9 @@ class TrainerLoopCallback(LoopCallback, TrainerCallback):  # type: ignore[misc]
     @guarded
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         before, self._tokens_seen = self._tokens_seen, self._our_tokens(args, state)
-        self._end_step(int(state.global_step), 1, {TOKENS: self._tokens_seen - before} if self._tokens_seen else {})
+        self._by_trainer = Work(self._tokens_seen - before, None, _kind_counted(args)) if self._tokens_seen else UNKNOWN
+        self._most_samples = getattr(args, "train_batch_size", 0) * getattr(args, "gradient_accumulation_steps", 1)
+        self._end_step(int(state.global_step), 1, {})
         self._expect_pause(control)
 
     @guarded
@@ -77,10 +86,27 @@ class TrainerLoopCallback(LoopCallback, TrainerCallback):  # type: ignore[misc]
         if getattr(control, "should_evaluate", False) or getattr(control, "should_save", False):
             self._begin_pause()
 
+    def _work_of_steps(self, loaded: Work) -> Work:
+        if loaded.tokens is None and (loaded.samples or 0) > self._most_samples:
+            loaded = UNKNOWN  # TRL's online trainers load the prompts of several steps, and do so again for each
+        is_for_host = self._loop and self._loop.stands_for_other_ranks
+        if is_for_host or (loaded.token_kind == WITH_PADDING and self._by_trainer.token_kind == NON_PADDING):
+            loaded = Work(None, loaded.samples) if self._by_trainer.tokens is not None else UNKNOWN
+        return loaded.or_else(self._by_trainer)
+
     def _our_tokens(self, args: Any, state: Any) -> int:
-        """The Trainer counts those of all ranks, so each takes an equal share."""
+        """The Trainer counts those of all ranks, shared batches included, so each takes an equal share."""
+        if not self._share:
+            return 0
         ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1")) if self._loop and self._loop.is_for_host else 1
-        return int(getattr(state, "num_input_tokens_seen", 0) * ranks // max(getattr(args, "world_size", 1), ranks))
+        seen = getattr(state, "num_input_tokens_seen", 0) // self._share.ranks
+        return int(seen * ranks // max(getattr(args, "world_size", 1), ranks))
+
+
+def _kind_counted(args: Any) -> str | None:
+    """Say which tokens the Trainer counts, if any. The setting was once a bool."""
+    setting = getattr(args, "include_num_input_tokens_seen", None)
+    return None if setting in ("no", False, None) else NON_PADDING if setting == "non_padding" else WITH_PADDING
 
 
 def watch(trainer_module: ModuleType, patches: Patches) -> None:

@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import threading
-from types import ModuleType
+from collections import deque
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
+from keras import tree
 from keras.backend import backend
 from keras.callbacks import Callback, CallbackList
 from keras.optimizers.schedules import LearningRateSchedule
 
 from ..._log import Contained
+from ..._outputs.work import UNKNOWN, Work
 from ..._patches import Patches
 from ..._semconv import EVAL_SPAN, StepSource
+from ..batches import work_in
+from ..feed import Feeding
+from ..shares import rank_and_ranks
 from .base import FrameworkHooks, LoopCallback, calling_list, guarded, needs_callback
 
 _joining = Contained("joining a Keras model")
 _in_order = threading.Lock()
+# Whether, on JAX, the batches of an execution come as one stack.
+_STACKS_BATCHES = hasattr(sys.modules.get("keras.src.trainers.data_adapters.data_adapter_utils"), "PartialBatchList")
 
 
 class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
@@ -29,6 +38,8 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
     _learning_rate: float | None = None
     _is_scheduled = False
     _marks: dict[int, float | None] | None = None  # by batch
+    _fed: deque[Work]  # the batches that are not yet known to have been trained on
+    _trained: list[Work]  # those of the current step
 
     @property
     def _unpicklable(self) -> tuple[str, ...]:
@@ -48,8 +59,12 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
         self._accumulated = getattr(optimizer, "gradient_accumulation_steps", None) or 1
         self._batches = 0 if optimizer is None else int(optimizer._iterations.numpy())
         self._begin(self._batches // self._accumulated, is_first_on_host=True)
+        self._patches, self._fed, self._trained = Patches(), deque(), []
+        if self._loop:
+            self._loop.feeding = Feeding(is_told=True)
+            self._watch_batches(self._patches)
         if callbacks and backend() == "torch":
-            self._mark_before_dispatch(callbacks)
+            self._mark_before_dispatch(callbacks, self._patches)
 
     @guarded
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
@@ -72,7 +87,9 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
             if done <= self._batches_in_epoch:  # overtaken on another thread
                 return
             before = self._batches // self._accumulated
-            self._batches, self._batches_in_epoch = self._batches + done - self._batches_in_epoch, done
+            new = done - self._batches_in_epoch
+            self._trained += [self._fed.popleft() for _ in range(min(new, len(self._fed)))] or [UNKNOWN]
+            self._batches, self._batches_in_epoch = self._batches + new, done
             if (number := self._batches // self._accumulated) > before:
                 values = {"learning_rate": self._learning_rate, **(logs or {})}
                 self._end_step(number, number - before, values, marked_at)
@@ -97,11 +114,41 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
     def on_train_end(self, logs: Any = None) -> None:
         self._end()
 
-    def _mark_before_dispatch(self, callbacks: Any) -> None:
-        """Keras calls us from a pool of threads, by when the training thread has queued the next batch's work."""
-        self._patches, self._marks, dispatch = Patches(), {}, callbacks.on_train_batch_end
+    def _work_of_steps(self, loaded: Work) -> Work:
+        trained, self._trained = self._trained, []
+        return Work.sum_of(trained)
 
-        @self._patches.wrap(callbacks, "on_train_batch_end")
+    def _watch_batches(self, patches: Patches) -> None:
+        """No hook is given a batch. TensorFlow reads its own inside a graph, and Keras does not say how ranks share."""
+        train = self.model.train_function
+        if backend() not in ("torch", "jax") or rank_and_ranks()[1] != 1 or _jax_processes() > 1:
+            return
+
+        def counted(batch: object) -> object:
+            self._count(batch)
+            return batch
+
+        @patches.wrap(self.model, "train_function")
+        def counting_train(*args: Any) -> object:
+            *state, batches = args
+            each = map(counted, batches)
+            return train(*state, list(each) if isinstance(batches, list) else each)
+
+    @guarded
+    def _count(self, batch: Any) -> None:
+        if type(batch).__name__ == "PartialBatchList":  # the end of an epoch, with too few batches to stack
+            self._fed += map(work_in, batch)
+        elif backend() == "jax" and _STACKS_BATCHES and self.model.steps_per_execution > 1:
+            count, shapes = len(tree.flatten(batch)[0]), tree.map_structure(_one_of_stack, batch)
+            self._fed += [work_in(shapes)] * count
+        else:
+            self._fed.append(work_in(batch))
+
+    def _mark_before_dispatch(self, callbacks: Any, patches: Patches) -> None:
+        """Keras calls us from a pool of threads, by when the training thread has queued the next batch's work."""
+        self._marks, dispatch = {}, callbacks.on_train_batch_end
+
+        @patches.wrap(callbacks, "on_train_batch_end")
         def mark_and_dispatch(batch: int, *args: object, **kwargs: object) -> object:
             self._mark(batch)
             return dispatch(batch, *args, **kwargs)
@@ -117,6 +164,15 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
     def _optimizer(self) -> Any:
         optimizer = getattr(self.model, "optimizer", None)
         return getattr(optimizer, "inner_optimizer", optimizer)  # of a LossScaleOptimizer
+
+
+def _one_of_stack(array: Any) -> object:
+    """Stand in for one batch of a stack, since slicing it would be work for the device."""
+    return SimpleNamespace(shape=tuple(getattr(array, "shape", ()))[1:])
+
+
+def _jax_processes() -> int:
+    return int(sys.modules["jax"].process_count()) if backend() == "jax" else 1
 
 
 def watch(keras: ModuleType, patches: Patches) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 from ..._log import Contained
 from ..._patches import Patches
 from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, StepSource
+from ..feed import Feeding
 from .base import LoopCallback, guarded, needs_callback
 
 _joining = Contained("joining a Trainer")
@@ -33,6 +34,7 @@ class LightningLoopCallback(LoopCallback):
         self._begin(trainer.global_step, is_first_on_host=trainer.local_rank == 0)
         self._global_step, self._is_mid_step = trainer.global_step, False
         if self._loop:
+            self._loop.feeding = Feeding(is_told=True)
             self._patch_saving_and_logging(trainer)
 
     @guarded
@@ -44,6 +46,9 @@ class LightningLoopCallback(LoopCallback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, batch_idx: int) -> None:
         """By the batch's end, a scheduler has already set the next step's rate."""
         self._learning_rate = next((group.get("lr") for o in trainer.optimizers for group in o.param_groups), None)
+        # It loads one ahead if the loader has no length. A step that is given the iterator takes batches as it likes.
+        if self._loop and (ahead := getattr(trainer.fit_loop._data_fetcher, "batches", None)) is not None:
+            self._loop.feed.trains_on(batch, len(ahead))
 
     @guarded
     def on_train_batch_end(self, trainer: Any, module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
