@@ -22,7 +22,6 @@ with tempfile.TemporaryDirectory() as folder:
         eval_strategy="steps",
         eval_steps=10,
         save_steps=10,
-        include_num_input_tokens_seen="all",  # which gives joules per token
         report_to="none",
     )
     Trainer(GPT2LMHeadModel(config), arguments, train_dataset=data, eval_dataset=data[:32]).train()

@@ -112,6 +112,10 @@ class Bench:
         spans = [span.attributes for span in self.spans() if span.attributes["matcha.role"] == "step"]
         return [(step["matcha.step"], step["matcha.step_source"]) for step in spans]
 
+    def of_steps(self, name):
+        """An attribute of each span that is a step, or None where it is absent."""
+        return [span.attributes.get(name) for span in self.spans() if span.attributes["matcha.role"] == "step"]
+
     def run(self):
         (span,) = self.spans("train.run")
         return span

@@ -275,7 +275,8 @@ def _span_record(span: MeasuredSpan, ids: SpanIds, rank: int | None) -> model.Re
 def _end_record(run: MeasuredRun, ids: SpanIds, steps: StepTotals) -> model.Record:
     measurement, tariff = run.totals.measurement, run.totals.tariff
     joules = measurement.energy_j
-    work = {name: _significant(v) if isinstance(v, float) else v for name, v in steps.work.fields().items()}
+    work = steps.work.fields()
+    work |= {name: _significant(figure) for name, figure in work.items() if isinstance(figure, float)}
     return model.SessionEndRecord(
         total_energy_j=_joules(joules),
         energy_wh=joules and round(joules / 3600, 4),

@@ -137,7 +137,7 @@ def _kind_of_all(kinds: Iterable[str | None]) -> str | None:
 def _in_turn(first: UnitTotals, second: UnitTotals) -> UnitTotals:
     if first.total is None or second.total is None:
         return second if first.total is None else first
-    return UnitTotals._make(map(sum, zip(first, second, strict=True)))  # type: ignore[arg-type]
+    return UnitTotals._make(map(sum, zip(first, second, strict=True)))
 
 
 def _side_by_side(ranks: Sequence[UnitTotals], gpus: Sequence[frozenset[str]]) -> UnitTotals:

@@ -105,7 +105,7 @@ def _is_padding_free(inputs: Mapping[Any, Any]) -> bool:
 
 def _padding_after_sequences(inputs: Mapping[Any, Any]) -> int:
     """TRL may fill a row up with one more sequence, which repeats a token and has no labels."""
-    ids, positions, labels = inputs["input_ids"], inputs["position_ids"], inputs.get("labels")
+    ids, positions, labels = inputs["input_ids"], inputs["position_ids"], inputs.get("labels", ())
     if not (_is_on_host(ids) and _is_on_host(labels) and _shape(labels) == _shape(ids)):
         return 0
     padding = 0

@@ -40,8 +40,8 @@ class CountLog:
 
     def add_own(self, work: Work, *, has_step: bool) -> None:
         """Note the job's own count. It may cover several steps, so ours is left out from now on."""
-        own_tokens, own_samples, *counted = self.tally
-        self.tally = Tally(own_tokens + (work.tokens or 0), own_samples + (work.samples or 0), *counted)  # type: ignore[arg-type]
+        was = self.tally
+        self.tally = Tally(was.own_tokens + (work.tokens or 0), was.own_samples + (work.samples or 0), *was[2:])
         self._job_counts_tokens |= has_step and work.tokens is not None
         self._job_counts_samples |= has_step and work.samples is not None
 
@@ -53,7 +53,7 @@ class CountLog:
             samples = None if self._job_counts_samples else samples
             work = Work(tokens, samples, kind)
         was = self.tally
-        self.tally = Tally(was[0], was[1], was.tokens + (tokens or 0), was.samples + (samples or 0), kind)
+        self.tally = Tally(*was[:2], was.tokens + (tokens or 0), was.samples + (samples or 0), kind)
         self._ended.append((end, steps, work))
 
     def take(self, start: float, end: float, steps: int) -> Work:

@@ -154,8 +154,9 @@ class Feed(threading.local):
     def _fed_from(self) -> list[LoaderPass]:
         """Choose the passes whose waiting batches are being trained on. There are none if that cannot be told."""
         going = [source for source in self._waiting if not source.is_over]
-        if not going:  # the loop has reached its data's end, or begins a pass for each batch
-            return self._waiting[-1:] if self._was_fed else []
+        if not going:  # the step's batches were the last, or the loop's habit is to begin a pass for each
+            last = self._waiting[-1]
+            return [last] if last.is_trained_on or (self._was_fed and not last.is_exhausted) else []
         if not self._goes_backward and any(source.is_trained_on and source.is_exhausted for source in self._waiting):
             return []  # the step may have begun in the last epoch
         if len({(source.caller, len(source.waiting)) for source in going}) == 1:  # several, if they are zipped

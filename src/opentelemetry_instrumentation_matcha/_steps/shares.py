@@ -67,8 +67,8 @@ def share_under_accelerate(loader: Any) -> Share | None:
     state = sys.modules["accelerate.state"].AcceleratorState._shared_state
     if getattr(state.get("parallelism_config"), "sp_size", 1) > 1:  # each batch is spread over several steps
         return None
-    mesh, sharing = getattr(loader, "torch_device_mesh", None), 1
-    for name in {"tp", "cp"}.intersection(getattr(mesh, "mesh_dim_names", None) or ()):
-        sharing *= mesh.size(mesh.mesh_dim_names.index(name))
+    mesh = getattr(loader, "torch_device_mesh", None)
+    sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else {}
+    sharing = sizes.get("tp", 1) * sizes.get("cp", 1)
     replicas = getattr(getattr(loader, "batch_sampler", None), "num_processes", 1)
     return Share(sharing, rank % sharing) if replicas == 1 or replicas * sharing == ranks else None

@@ -47,6 +47,7 @@ def test_an_example_exports_exactly_its_steps(jobs, example, package, source, va
     done = jobs.run(INSTRUMENT, jobs.python, EXAMPLES / f"{example}.py", **variables)
     check(steps := steps_of(jobs), 20, source, 300)
     assert "matcha.train.metric.loss" in steps[-1]
+    assert all(step.get("matcha.samples") for step in steps) == (source != "span")
     assert len(steps) == 20 or variables  # on JAX, Keras's reports can overtake each other
     assert "matcha:" not in done.stderr
 
@@ -58,6 +59,7 @@ def test_deepspeed_counts_each_step_once_on_each_rank(jobs):
     jobs.run(INSTRUMENT, *jobs.torchrun("--nproc-per-node=2"), jobs.script(NO_COMPILING + source))
     for rank, watts in enumerate([300, 200]):
         check(steps := steps_of(jobs, rank), 20, "deepspeed", watts)
+        assert sum(step["matcha.samples"] for step in steps) == 20 * 2 * 256
         assert (steps[-1]["matcha.train.metric.learning_rate"], steps[-1]["matcha.train.metric.loss"] > 0) == (
             1e-3,
             True,
@@ -130,6 +132,8 @@ def test_deepspeed_resumes_saves_pipelines_and_gives_way_to_the_trainer(jobs):
     ]
     assert counted[:-2] == [("deepspeed", n) for n in (1, 2, 3, 4, 5, 1, 2)] + [("huggingface", 1), ("huggingface", 2)]
     assert counted[-2:] == [("deepspeed", 7), ("deepspeed", 8)]
+    # Only the pipeline and the Trainer are given batches.
+    assert sum(step.get("matcha.samples", 0) for step in steps) == 2 * 1 + 2 * 8
     assert [ENERGY in span.attributes for span in jobs.got.spans("train.checkpoint")] == [True]
 
 
@@ -150,7 +154,8 @@ def test_keras_keeps_running_ahead_and_counts_several_steps_in_an_execution(jobs
         print(int(model.optimizer.iterations))
     """
     assert jobs.instrumented(source, KERAS_BACKEND="jax").stdout.split() == ["True", "20"]
-    check(steps_of(jobs), 20, "keras", 300)
+    check(steps := steps_of(jobs), 20, "keras", 300)
+    assert sum(step["matcha.samples"] for step in steps) == 20
 
 
 def test_fsdp_counts_each_step_once_on_each_rank(jobs):
