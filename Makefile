@@ -33,6 +33,7 @@ benchmark: $(READY) .venv-peers/.ready
 	$(BIN)/python benchmarks/error_weights.py
 	$(BIN)/python benchmarks/phases.py
 	$(BIN)/python benchmarks/per_call.py
+	$(BIN)/python benchmarks/counting.py
 	$(BIN)/python benchmarks/soak.py
 	$(BIN)/python benchmarks/log_parser.py
 	$(BIN)/python benchmarks/reader.py

@@ -85,6 +85,17 @@ def test_a_stream_is_counted_where_its_shapes_leave_no_doubt(samples, items, opt
     assert samples(lambda training: training.epoch(torch.utils.data.DataLoader(Stream(items), **options))) == expected
 
 
+@pytest.mark.parametrize(
+    ("collate", "tokens"),
+    [(None, [12, 12, 6]), (list, [None] * 3), (lambda rows: (torch.utils.data.default_collate(rows), 0), [12, 12, 6])],
+    ids=["mapping", "not collated", "with targets"],
+)
+def test_tokens_are_counted_where_the_batch_names_them(bench, samples, collate, tokens):
+    rows = [{"input_ids": torch.ones(5), "attention_mask": torch.tensor([1, 2, 2, 0, 0])}] * 10
+    assert samples(lambda training: training.epoch(torch.utils.data.DataLoader(rows, 4, collate_fn=collate))) == EPOCH
+    assert bench.of_steps("matcha.tokens") == tokens
+
+
 def test_accumulated_batches_add_up_across_epochs(samples):
     def loop(training):
         for index, _ in enumerate(itertools.chain(loader(), loader())):

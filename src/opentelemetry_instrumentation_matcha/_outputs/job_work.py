@@ -6,6 +6,7 @@ Each descendant that has stepped sends its totals when it ends. If a rank's are 
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 
 import msgspec
@@ -27,6 +28,8 @@ class _Part(msgspec.Struct):
     attempt: int | None
     rank: int | None
     ranks: int  # on this host
+    began: float  # on the meter's clock, which all of a host's processes share
+    ended: float
 
 
 class JobWork:
@@ -39,7 +42,8 @@ class JobWork:
         self._notices: Notices | None = None
         self._whole = NO_WORK
         self._ranks: dict[int, _Part] = {}  # of a launch that has yet to end
-        self._has_gap = False
+        self._is_unknown = False
+        self._last_ended = -math.inf
         if process.role is not Role.DESCENDANT:
             meter.on_start.append(self._listen)
 
@@ -52,8 +56,8 @@ class JobWork:
         self._take_notices()
         self._notices.close()
         if own.steps:
-            self._add(self._part(own))
-        return NO_WORK if self._has_gap or self._ranks else self._whole
+            self._add(msgspec.structs.replace(self._part(own), began=math.inf))  # it has outlived the others
+        return NO_WORK if self._is_unknown or self._ranks else self._whole
 
     def abandon(self) -> None:
         """Stop listening in a forked child."""
@@ -68,8 +72,9 @@ class JobWork:
         """A sibling has a run of its own. An owner that is a rank has started the others, as Lightning's first does."""
         devices, place = self._meter.devices, placement(os.environ)
         ranks = (place and place.local_size) or devices.torch.world_size or (place and place.size) or 1
-        is_alone = self._process.role is Role.SIBLING or devices.rank is None
-        return _Part(own.work, self._attributes.attempt, devices.rank, 1 if is_alone else ranks)
+        is_alone = self._process.role is Role.SIBLING or self._process.is_launcher or devices.rank is None
+        attempt, now = self._attributes.attempt, self._meter.clock.now()
+        return _Part(own.work, attempt, devices.rank, 1 if is_alone else ranks, devices.began, now)
 
     def _take_notices(self, now: float = 0.0, flushing: bool = False) -> None:
         for notice in self._notices.take() if self._notices else ():
@@ -78,11 +83,17 @@ class JobWork:
 
     def _add(self, part: _Part) -> None:
         if part.rank is None or part.ranks == 1:
-            self._whole = self._whole.followed_by(part.work)
+            self._add_launch([part])
             return
         ranks = self._ranks
-        self._has_gap |= part.rank in ranks or any(other.attempt != part.attempt for other in ranks.values())
+        self._is_unknown |= part.rank in ranks or any(other.attempt != part.attempt for other in ranks.values())
         ranks[part.rank] = part
         if len(ranks) == part.ranks:
-            self._whole = self._whole.followed_by(WorkTotals.of_ranks([rank.work for rank in ranks.values()]))
+            self._add_launch(list(ranks.values()))
             ranks.clear()
+
+    def _add_launch(self, ranks: list[_Part]) -> None:
+        """Launches that overlap, as in a sweep, may each have the same GPU's energy."""
+        self._is_unknown |= min(rank.began for rank in ranks) < self._last_ended
+        self._last_ended = max(rank.ended for rank in ranks)
+        self._whole = self._whole.followed_by(WorkTotals.of_ranks([rank.work for rank in ranks]))

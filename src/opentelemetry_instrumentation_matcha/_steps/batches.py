@@ -10,32 +10,32 @@ from typing import Any
 
 from .._outputs.work import NON_PADDING, UNKNOWN, WITH_PADDING, Work
 
-# How the keys of token ids end, and those of their masks: in Hugging Face's libraries, and in KerasHub.
-_MASKS = {"input_ids": "attention_mask", "token_ids": "padding_mask"}
+# How the keys of token ids end, and those of their masks. Outside Keras, a padding mask usually marks the padding.
+HUGGING_FACE, KERAS_HUB = {"input_ids": "attention_mask"}, {"token_ids": "padding_mask"}
 _IGNORED = -100  # the label of a position that has no loss
 _DEEPEST, _WIDEST = 3, 32  # so that the time does not grow with a batch of many small objects
 
 
-def work_in(batch: Any, *, has_decoder: bool = False) -> Work:
+def work_in(batch: Any, masks: Mapping[str, str] = HUGGING_FACE, *, has_decoder: bool = False) -> Work:
     """Count a batch's tokens, and take its rows for its samples."""
-    return tokens_in(batch, has_decoder=has_decoder)._replace(samples=rows_in(batch))
+    return tokens_in(batch, masks, has_decoder=has_decoder)._replace(samples=rows_in(batch))
 
 
-def tokens_in(batch: Any, *, has_decoder: bool = False) -> Work:
+def tokens_in(batch: Any, masks: Mapping[str, str] = HUGGING_FACE, *, has_decoder: bool = False) -> Work:
     """Count the tokens of each kind of text in a batch, such as a chosen and a rejected answer.
 
     Args:
         has_decoder: Whether its labels are the input of a decoder, which follows an encoder.
     """
-    if not (inputs := _named_inputs(batch)):
+    if (inputs := _named_inputs(batch)) is None:
         return UNKNOWN
     texts = [
         _tokens_of(inputs, key, key.removesuffix(ids) + mask)
-        for key in inputs
-        for ids, mask in _MASKS.items()
+        for key in inputs.keys()  # noqa: SIM118  a TensorDict iterates over its rows
+        for ids, mask in masks.items()
         if isinstance(key, str) and key.endswith(ids)
     ]
-    if has_decoder and "decoder_input_ids" not in inputs and len(_shape(labels := inputs.get("labels"))) == 2:
+    if has_decoder and inputs.get("decoder_input_ids") is None and len(_shape(labels := inputs.get("labels"))) == 2:
         texts.append(_labelled(labels))
     return Work.sum_of(texts)
 
@@ -43,7 +43,7 @@ def tokens_in(batch: Any, *, has_decoder: bool = False) -> Work:
 def rows_in(batch: Any) -> int | None:
     """Return the length that all of a batch's arrays have, or the number of its sequences if they are in one row."""
     inputs = _named_inputs(batch)
-    if inputs and _is_padding_free(inputs):
+    if inputs is not None and _is_padding_free(inputs):
         positions = inputs.get("position_ids")
         return _count(positions == 0) if _is_on_host(positions) and not _padding_after_sequences(inputs) else None
     rows = {shape[0] for shape in _shapes(batch, _DEEPEST)}
@@ -72,8 +72,9 @@ def _parts(value: Any) -> list[Any]:
 
 
 def _named_inputs(batch: Any) -> Mapping[Any, Any] | None:
-    inputs = batch[0] if isinstance(batch, list | tuple) and batch else batch  # the rest are its targets
-    return inputs if isinstance(inputs, Mapping) else None
+    """Find the inputs, which targets may follow. In a list of mappings, the first may be only one of the samples."""
+    inputs, *rest = batch[:2] if isinstance(batch, list | tuple) and batch else [batch]
+    return inputs if isinstance(inputs, Mapping) and not (rest and isinstance(rest[0], Mapping)) else None
 
 
 def _tokens_of(inputs: Mapping[Any, Any], key: str, mask_key: str) -> Work:

@@ -17,7 +17,7 @@ from .batches import work_in
 from .shares import Share, share_of_replicas
 
 _MOST_BATCHES = 10_000  # in a step; a validation can have many more
-_MOST_PASSES = 64  # that wait at once; each look at a loader's first batch is one
+_MOST_PASSES = 64  # that wait at once; a job can keep any number of iterators
 
 
 class Feeding(NamedTuple):
@@ -81,7 +81,8 @@ class Feed(threading.local):
         """Note a batch from a loader."""
         self.is_in_use = True
         if source not in self._waiting:
-            self._waiting = [*self._waiting[-_MOST_PASSES:], source]
+            kept = [other for other in self._waiting if other.is_trained_on or not other.is_over]
+            self._waiting = [*kept[-_MOST_PASSES:], source]
         share = source.share or self.feeding().share
         source.waiting.append(share.of(work) if share else UNKNOWN)
         source.caller = caller

@@ -41,8 +41,10 @@ class _EngineCallback(LoopCallback):
     @guarded
     def went_forward(self, engine: Any, inputs: object) -> None:
         """Its first dimension is the batch's unless it is longer than DeepSpeed was told to expect."""
+        if not sys.modules["torch"].is_grad_enabled():
+            return
         self._join_late(engine)
-        if self._is_followed(engine) and sys.modules["torch"].is_grad_enabled():
+        if self._is_followed(engine):
             work, share = work_in(inputs), self._loop and self._loop.feeding.share
             is_batch = work.samples and work.samples <= engine.train_micro_batch_size_per_gpu()
             self._inputs = share.of(work) if share and is_batch else UNKNOWN

@@ -18,13 +18,14 @@ from ..._log import Contained
 from ..._outputs.work import UNKNOWN, Work
 from ..._patches import Patches
 from ..._semconv import EVAL_SPAN, StepSource
-from ..batches import work_in
+from ..batches import HUGGING_FACE, KERAS_HUB, work_in
 from ..feed import Feeding
 from ..shares import rank_and_ranks
 from .base import FrameworkHooks, LoopCallback, calling_list, guarded, needs_callback
 
 _joining = Contained("joining a Keras model")
 _in_order = threading.Lock()
+_MASKS = HUGGING_FACE | KERAS_HUB
 # Whether, on JAX, the batches of an execution come as one stack.
 _STACKS_BATCHES = hasattr(sys.modules.get("keras.src.trainers.data_adapters.data_adapter_utils"), "PartialBatchList")
 
@@ -137,12 +138,12 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
     @guarded
     def _count(self, batch: Any) -> None:
         if type(batch).__name__ == "PartialBatchList":  # the end of an epoch, with too few batches to stack
-            self._fed += map(work_in, batch)
+            self._fed += (work_in(each, _MASKS) for each in batch)
         elif backend() == "jax" and _STACKS_BATCHES and self.model.steps_per_execution > 1:
             count, shapes = len(tree.flatten(batch)[0]), tree.map_structure(_one_of_stack, batch)
-            self._fed += [work_in(shapes)] * count
+            self._fed += [work_in(shapes, _MASKS)] * count
         else:
-            self._fed.append(work_in(batch))
+            self._fed.append(work_in(batch, _MASKS))
 
     def _mark_before_dispatch(self, callbacks: Any, patches: Patches) -> None:
         """Keras calls us from a pool of threads, by when the training thread has queued the next batch's work."""
