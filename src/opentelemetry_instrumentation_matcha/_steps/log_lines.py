@@ -186,7 +186,7 @@ class LoggedSteps:
 
     def _gpus_are_idle(self) -> bool:
         """Whether they all say so. A GPU that gives no utilisation may be at work."""
-        uses = [sampler.status and sampler.status.utilization for sampler in self._samplers()]
+        uses = [sampler.status.utilization if sampler.status else None for sampler in self._samplers()]
         return bool(uses) and all(use is not None and use < BUSY_UTILIZATION for use in uses)
 
     def _samplers(self) -> list[Sampler]:
