@@ -28,6 +28,9 @@ def steps(count):
 def ready():
     print("ready", flush=True)
 
+def as_if_from_outside():
+    ctypes.CDLL(None).kill(os.getpid(), 15)
+
 def wait():
     ready()
     time.sleep(100)
@@ -82,7 +85,7 @@ def test_everything_is_saved_and_the_job_still_dies_of_it(jobs, meanwhile):
 
 def test_a_second_sigterm_cuts_nothing_short(jobs):
     """Slurm sends one to every process, and torchrun then sends its ranks another."""
-    terminated(jobs, "steps(10); ready()\nwhile True: os.kill(os.getpid(), 15); time.sleep(0.005)")
+    terminated(jobs, "steps(10); ready()\nwhile True: as_if_from_outside(); time.sleep(0.005)")
     assert_saved(jobs, 10)
 
 
@@ -98,15 +101,62 @@ def test_the_job_is_held_still_while_its_run_is_saved(jobs):
 
 
 def test_a_job_that_ends_just_after_the_signal_dies_of_it(jobs):
-    jobs.run(INSTRUMENT, jobs.python, script(jobs, "steps(5); os.kill(os.getpid(), 15)"), status=-SIGTERM)
+    jobs.run(INSTRUMENT, jobs.python, script(jobs, "steps(5); as_if_from_outside()"), status=-SIGTERM)
     assert_saved(jobs, 5)
 
 
-def test_the_signal_during_the_exit_loses_nothing(jobs):
+def test_a_job_that_sends_itself_the_signal_gets_no_further(jobs):
+    jobs.run(INSTRUMENT, jobs.python, script(jobs, "steps(5); os.kill(os.getpid(), 15); os._exit(3)"), status=-SIGTERM)
+    assert_saved(jobs, 5)
+
+
+def test_no_other_handler_runs_once_the_signal_has_been_seen(jobs):
+    """As a DataLoader's would, which raises an error when the same SIGTERM kills its workers."""
     source = """
+    class SignalWhileSaving(SpanProcessor):
+        def on_end(self, span):
+            if span.name == "train.run":
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGCHLD)
+                time.sleep(0.1)
+
+    trace.get_tracer_provider().add_span_processor(SignalWhileSaving())
+    signal.signal(signal.SIGCHLD, lambda *_: print("handled", flush=True) or 1 / 0)
+    steps(5); ready()
+    while True: pass
+    """
+    job = terminated(jobs, source)
+    assert (job.stdout, job.stderr) == ("", "")
+    assert_saved(jobs, 5)
+
+
+def test_it_is_saved_when_no_thread_can_be_started(jobs):
+    """As in Python 3.12, while an exit handler of the job's is running."""
+    source = """
+    def refuse(thread):
+        raise RuntimeError("can't create new thread at interpreter shutdown")
+
+    steps(25); threading.Thread.start = refuse; atexit.register(wait)
+    """
+    assert terminated(jobs, source).stderr == ""
+    assert_saved(jobs, 25)
+
+
+def test_the_functions_that_we_wrap_can_still_be_pickled(jobs):
+    source = """
+    import pickle
+    signal.signal(15, signal.SIG_DFL)
+    for function in (os.kill, os.killpg, signal.raise_signal, signal.siginterrupt, signal.signal):
+        assert pickle.loads(pickle.dumps(function)) is function
+    """
+    jobs.run(INSTRUMENT, jobs.python, script(jobs, source))
+
+
+@pytest.mark.parametrize("send", ["as_if_from_outside()", "signal.signal(15, signal.SIG_DFL); os.kill(os.getpid(), 15)"])
+def test_the_signal_during_the_exit_loses_nothing(jobs, send):
+    source = f"""
     class Terminate(SpanProcessor):
         def shutdown(self):
-            os.kill(os.getpid(), 15)
+            {send}
 
     trace.get_tracer_provider().add_span_processor(Terminate())
     steps(5)
@@ -308,6 +358,13 @@ def test_an_interrupt_during_the_exit_loses_nothing_and_prints_nothing(jobs, num
     job = jobs.run(INSTRUMENT, jobs.python, script(jobs, INTERRUPT_THE_ENDING.format(times=1, number=number.value)))
     assert job.stderr == ""
     assert_saved(jobs, 30, ended_by=None)
+
+
+def test_ctrl_c_during_a_native_exit_handler_loses_nothing_and_prints_nothing(jobs):
+    """Python raises it only in the next handler, which is ours."""
+    source = "import _thread; signal.signal(2, signal.default_int_handler); atexit.register(_thread.interrupt_main)"
+    assert jobs.run(INSTRUMENT, jobs.python, script(jobs, source + "; steps(5)")).stderr == ""
+    assert_saved(jobs, 5, ended_by=None)
 
 
 def test_ctrl_c_during_the_last_export_loses_nothing_and_prints_nothing(jobs):

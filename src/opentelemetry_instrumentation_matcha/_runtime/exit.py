@@ -141,15 +141,14 @@ class LastExports:
                     if watch := self._watch_of(processor):  # which may be stuck on a lock that it inherited
                         watch.unanswered_since = watch.unanswered_since or began
                     if method := getattr(processor, how, None):
-                        thread = threading.Thread(target=_call, args=[method], name="matcha-export", daemon=True)
-                        thread.start()
-                        calls.append((processor, watch, thread))
+                        calls.append((processor, watch, _call_on_thread(method)))
             for processor, watch, thread in calls:
                 if watch:
                     # A flush is a forked child's. Its job is waiting to join it, and the SDK would not wait at all.
                     self._wait(watch, thread, _SDK_WAIT_S, heeds_timeouts=how == "shutdown")
                     continue
-                thread.join(max(began + _BUDGET_S + _GRACE_S - time.monotonic(), 0))
+                if thread.is_alive():
+                    thread.join(max(began + _BUDGET_S + _GRACE_S - time.monotonic(), 0))
                 if thread.is_alive():
                     warn_once(
                         "last export", f"{type(processor).__name__} did not finish in time, and may have lost data"
@@ -257,9 +256,19 @@ def _ran_s(since: float) -> float:
     return now - since - _pauses.within(since, now)
 
 
-def _call(method: Callable[[], object]) -> None:
-    with _exiting:
-        method()
+def _call_on_thread(method: Callable[[], object]) -> threading.Thread:
+    def call() -> None:
+        with _exiting:
+            method()
+
+    thread = threading.Thread(target=call, name="matcha-export", daemon=True)
+    try:
+        thread.start()
+    except RuntimeError:  # Python 3.12 starts none at the exit
+        if not sigterm.has_arrived():  # which has a deadline of its own
+            raise
+        call()
+    return thread
 
 
 def _listed(items: list[str]) -> str:

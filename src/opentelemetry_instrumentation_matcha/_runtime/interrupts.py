@@ -61,6 +61,23 @@ def ignored() -> Iterator[None]:
         yield
 
 
+def exit_handler(call: Callable[[], object]) -> Callable[[], None]:
+    """Return an exit handler that makes a call with interrupts ignored, even one that is already due.
+
+    A function would raise that one before its first line. A generator resumes inside its `with`.
+    """
+
+    def calls() -> Iterator[None]:
+        while True:
+            with contextlib.suppress(Exception, KeyboardInterrupt, SystemExit):
+                yield
+            with ignored():
+                call()
+
+    next(handler := calls())
+    return handler.__next__
+
+
 def _set_python_handler(number: int, handler: _Handler) -> None:
     """A native library may have put its own handler in front of Python's, which `signal.signal` would remove."""
     action = sigaction.sigaction(number) if sigaction.IS_AVAILABLE else None

@@ -49,6 +49,7 @@ class Providers:
         self._patches = Patches()
         self._attached = True
         self._save: Save | None = None
+        self._finish_at_exit = interrupts.exit_handler(self._finish)
 
     def attach(
         self, tracer_provider: trace.TracerProvider | None, meter_provider: metrics.MeterProvider | None
@@ -162,7 +163,7 @@ class Providers:
             atexit.unregister(handler)
             atexit.register(handler)
 
-    def _finish_at_exit(self) -> None:
-        with interrupts.ignored(), _draining:
+    def _finish(self) -> None:
+        with _draining:
             last_exports.begin()
             self._user.finish()

@@ -12,6 +12,7 @@ import _signal  # type: ignore[import-not-found]
 import contextlib
 import ctypes
 import faulthandler
+import math
 import os
 import signal
 import sys
@@ -19,6 +20,7 @@ import threading
 import time
 from collections.abc import Callable
 from signal import SIGTERM
+from types import ModuleType
 from typing import Any
 
 from .._job.launchers import mpi_job
@@ -35,6 +37,7 @@ _LEAST_DELAY_UNDER_MPI_S = 0.8
 _REPORT_S = 0.15  # kept from that for saying what was not delivered
 _PAUSE_S, _BETWEEN_PAUSES_S = 0.4, 0.002  # in between, the main thread can let go of a lock that we need
 _SWITCH_INTERVAL_S = 1e-4  # so that the job's busy threads hand us the GIL 50 times sooner than usual
+_IDLE_S = 3600.0  # the task that saves has nothing to do until it is woken
 
 Save = Callable[[Callable[[], bool]], object]
 """Ends the run and exports it, given a function that says when the time is up."""
@@ -44,7 +47,9 @@ class SigtermWatch:
     """Stands in for SIGTERM's default action, and steps aside whenever the job has a handler of its own."""
 
     _task: Task | None
+    _saver: Task | None
     _save: Save | None
+    _saving_thread: int | None
 
     def __init__(self) -> None:
         self._patches = Patches()
@@ -59,10 +64,13 @@ class SigtermWatch:
         if self._task:
             return
         with contextlib.suppress(RuntimeError):  # without a thread, nothing would notice the signal
+            self._saver = clock.repeat("save", self._save_and_die)  # now, since Python 3.12 starts no thread at exit
             self._task = clock.repeat("sigterm", self._poll)
             self._step_aside_for(_signal, "signal")  # which `signal.signal` calls, however it was imported
             self._step_aside_for(signal, "siginterrupt")
             self._step_aside_for(faulthandler, "register")
+            for module, name in ((os, "kill"), (os, "killpg"), (signal, "raise_signal")):
+                self._end_after(module, name)
             self._install()
 
     def stop(self, save: Save) -> None:
@@ -77,12 +85,15 @@ class SigtermWatch:
 
     def begin_exit(self) -> None:
         """Leave the saving to the caller, which is exiting. If the signal came first, this never returns."""
-        if self._task:
+        if self._task and self._saving_thread != threading.get_ident():
             self._saving.acquire()
+            self._saving_thread = threading.get_ident()
 
     def end_exit(self) -> None:
         """Give SIGTERM its default action back, and die of it if it has come."""
         with self._lock:
+            if self._saver:
+                self._saver.stop()
             if self._task:
                 self._task.stop()
                 self._remove()
@@ -98,11 +109,11 @@ class SigtermWatch:
 
     def _reset(self) -> None:
         self._patches.undo()
-        self._task = self._save = None
-        self._earliest_death = 0.0
-        self._has_arrived = self._follows_senders = False
+        self._task = self._saver = self._save = self._saving_thread = None
+        self._earliest_death, self._deadline = 0.0, math.inf
+        self._has_arrived = False
         self._lock = threading.RLock()  # on the action; re-entrant, since the job's handlers may change it
-        self._saving = threading.RLock()  # taken for good, by the exit or by the signal
+        self._saving = threading.Lock()  # taken for good, by the exit or by the signal
 
     # The action
 
@@ -126,7 +137,7 @@ class SigtermWatch:
             self._has_arrived = True
         return self._has_arrived
 
-    def _step_aside_for(self, module: object, name: str) -> None:
+    def _step_aside_for(self, module: ModuleType, name: str) -> None:
         """Let a function that changes a signal's action find the default one, as it would without us."""
         change = getattr(module, name)
 
@@ -140,23 +151,21 @@ class SigtermWatch:
                 try:
                     return change(*args, **kwargs)
                 finally:
-                    if self._install():
-                        self._follow_senders()
+                    self._install()
 
-    def _follow_senders(self) -> None:
-        """A handler often restores the default action and sends the signal again, in a call that must not return."""
-        if not self._follows_senders:
-            self._follows_senders = True
-            for module, name in ((os, "kill"), (os, "killpg"), (signal, "raise_signal")):
-                self._end_after(module, name)
+        change_without_us.__module__ = module.__name__  # where pickle looks for it
 
-    def _end_after(self, module: object, name: str) -> None:
+    def _end_after(self, module: ModuleType, name: str) -> None:
+        """A job that sends itself the signal, as many a handler does, counts on the call not to return."""
         send = getattr(module, name)
 
         @self._patches.wrap(module, name)
         def send_and_end(*args: Any) -> None:
             send(*args)
-            self._end_if_arrived()
+            if args[-1] == SIGTERM:
+                self._end_if_arrived()
+
+        send_and_end.__module__ = module.__name__
 
     # The ending
 
@@ -166,27 +175,34 @@ class SigtermWatch:
         return _POLL_S
 
     def _end_if_arrived(self) -> None:
+        """If the signal has come, have the run saved, and never return."""
         if not self.has_arrived():
             return
         try:
-            deadline = time.monotonic() + _MOST_DELAY_S
-            self._earliest_death = time.monotonic() + _LEAST_DELAY_UNDER_MPI_S if mpi_job(os.environ) else 0.0
+            if self._deadline == math.inf:
+                self._deadline = time.monotonic() + _MOST_DELAY_S
+                self._earliest_death = time.monotonic() + _LEAST_DELAY_UNDER_MPI_S if mpi_job(os.environ) else 0.0
+            _silence_handlers()
             sys.setswitchinterval(_SWITCH_INTERVAL_S)
-            saver = threading.Thread(target=self._save_and_die, args=[deadline], name="matcha-save", daemon=True)
-            with contextlib.suppress(RuntimeError):  # Python 3.12 starts none during the exit, which saves the run
-                saver.start()
-            while (left_s := deadline - time.monotonic()) > 0:
-                if saver.is_alive() and threading.current_thread() is not threading.main_thread():
+            if self._saving_thread == threading.get_ident():  # whose exit gets no further than here
+                self._saving_thread = None
+                self._saving.release()
+            if self._saver:
+                self._saver.wake()
+            while (left_s := self._deadline - time.monotonic()) > 0:
+                if threading.main_thread().ident not in (threading.get_ident(), self._saving_thread):
                     ctypes.pythonapi.Py_AddPendingCall(_PAUSE, None)
                 time.sleep(min(_PAUSE_S + _BETWEEN_PAUSES_S, left_s))
         finally:
             _die()
 
-    def _save_and_die(self, deadline: float) -> None:
-        if self._save and self._saving.acquire(blocking=False):
+    def _save_and_die(self) -> float:
+        if self._save and self._deadline < math.inf:
+            self.begin_exit()
             with Contained("saving the run after SIGTERM"):
-                self._save(lambda: time.monotonic() > deadline - _REPORT_S)
+                self._save(lambda: time.monotonic() > self._deadline - _REPORT_S)
             _die()
+        return _IDLE_S
 
 
 def _is_replaceable(action: Action) -> bool:
@@ -194,10 +210,18 @@ def _is_replaceable(action: Action) -> bool:
     return not action.handler or (action.handler == address_of("siginterrupt") and not action.flags & SA_SIGINFO)
 
 
+def _silence_handlers() -> None:
+    """Without us no handler would run from now on. A DataLoader's raises an error when its workers die."""
+    for number in signal.Signals:
+        if callable(signal.getsignal(number)):
+            sigaction(number, Action(address_of("getpid"), flags=SA_RESTART))  # SIG_IGN would also reap children
+
+
 def _pause_main_thread(_: None) -> int:
     """Without us the job would have stopped. Nothing that it did from now on would be measured."""
     if not interrupts.are_held():
-        time.sleep(_PAUSE_S)
+        with contextlib.suppress(BaseException):  # from a handler that was due already; ctypes would print it
+            time.sleep(_PAUSE_S)
     return 0
 
 
