@@ -111,7 +111,6 @@ def test_a_job_that_sends_itself_the_signal_gets_no_further(jobs):
 
 
 def test_no_other_handler_runs_once_the_signal_has_been_seen(jobs):
-    """As a DataLoader's would, which raises an error when the same SIGTERM kills its workers."""
     source = """
     class SignalWhileSaving(SpanProcessor):
         def on_end(self, span):
@@ -151,7 +150,9 @@ def test_the_functions_that_we_wrap_can_still_be_pickled(jobs):
     jobs.run(INSTRUMENT, jobs.python, script(jobs, source))
 
 
-@pytest.mark.parametrize("send", ["as_if_from_outside()", "signal.signal(15, signal.SIG_DFL); os.kill(os.getpid(), 15)"])
+@pytest.mark.parametrize(
+    "send", ["as_if_from_outside()", "signal.signal(15, signal.SIG_DFL); os.kill(os.getpid(), 15)"]
+)
 def test_the_signal_during_the_exit_loses_nothing(jobs, send):
     source = f"""
     class Terminate(SpanProcessor):
@@ -336,6 +337,32 @@ def test_lightning_stops_in_its_own_way(jobs, preloaded_frameworks):
     """
     assert jobs.run(INSTRUMENT, jobs.python, script(jobs, source)).stdout == "SIGTERMException\n"
     assert_saved(jobs, 6, ended_by=None, name="train.step")
+
+
+@pytest.mark.torch
+@pytest.mark.parametrize("sigchld", ["", "signal.signal(signal.SIGCHLD, signal.SIG_DFL)"], ids=["told", "finds out"])
+def test_the_job_never_sees_that_the_signal_has_killed_its_data_loaders_workers(jobs, preloaded_frameworks, sigchld):
+    """Slurm signals every process. The job must not take that for a crash, and begin to overwrite its checkpoint."""
+    source = f"""
+    import torch
+    from opentelemetry_instrumentation_matcha._runtime import sigterm
+
+    batches = iter(torch.utils.data.DataLoader(torch.zeros(100), num_workers=1))
+    next(batches); {sigchld}
+    sigterm._POLL_S = 100  # so that the job is always first
+    steps(15)
+    try:
+        as_if_from_outside()
+        (worker,) = multiprocessing.active_children()
+        os.system(f"kill {{worker.pid}}")
+        worker.join()
+        list(batches)
+    finally:
+        print("saving", flush=True)
+    """
+    job = jobs.run(INSTRUMENT, jobs.python, script(jobs, source), status=-SIGTERM)
+    assert (job.stdout, job.stderr) == ("", "")
+    assert_saved(jobs, 15)
 
 
 INTERRUPT_THE_ENDING = """

@@ -71,6 +71,7 @@ class SigtermWatch:
             self._step_aside_for(faulthandler, "register")
             for module, name in ((os, "kill"), (os, "killpg"), (signal, "raise_signal")):
                 self._end_after(module, name)
+            self._patches.when_imported("torch.utils.data", self._watch_data_loaders)
             self._install()
 
     def stop(self, save: Save) -> None:
@@ -167,6 +168,23 @@ class SigtermWatch:
 
         send_and_end.__module__ = module.__name__
 
+    def _watch_data_loaders(self, data: ModuleType) -> None:
+        """Slurm signals a loader's workers too. They die at once, which the job must not take for a crash."""
+        with Contained("hooking PyTorch's data loaders"):
+            self._end_before_errors(data._utils.signal_handling, "_error_if_any_worker_fails")
+            self._end_before_errors(data.dataloader._MultiProcessingDataLoaderIter, "_try_get_data")
+
+    def _end_before_errors(self, owner: object, name: str) -> None:
+        call = getattr(owner, name)
+
+        @self._patches.wrap(owner, name)
+        def call_or_end(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return call(*args, **kwargs)
+            except Exception:
+                self._end_if_arrived()
+                raise
+
     # The ending
 
     def _poll(self) -> float:
@@ -211,7 +229,7 @@ def _is_replaceable(action: Action) -> bool:
 
 
 def _silence_handlers() -> None:
-    """Without us no handler would run from now on. A DataLoader's raises an error when its workers die."""
+    """Without us none of the job's would run from now on."""
     for number in signal.Signals:
         if callable(signal.getsignal(number)):
             sigaction(number, Action(address_of("getpid"), flags=SA_RESTART))  # SIG_IGN would also reap children
