@@ -94,9 +94,10 @@ def main():
     )
     measure("Short runs", files, 20)
     measure("Short runs, usematcha's format", files, 20, usematcha=True)
-    measure("Long runs, gzipped", files // 50, 5000, gzipped=True)
     if not arguments.skip_largest:
         measure("Short runs", files * 10, 20)
+    # Last, since building it raises this process's peak of memory, from which a child's is counted on Linux.
+    measure("Long runs, gzipped", files // 50, 5000, gzipped=True)
 
 
 if __name__ == "__main__":
