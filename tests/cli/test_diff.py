@@ -7,7 +7,6 @@ import re
 import subprocess
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -25,28 +24,6 @@ def stepping(joules, steps=4, metrics=None, **start):
 def total_only(joules, killed=False):
     recording = Recording().spend(joules).energy()
     return recording if killed else recording.end()
-
-
-@pytest.fixture
-def files(tmp_path):
-    def save(*runs):
-        """Each under an id of its own."""
-        for name, run in zip("abcd", runs, strict=False):
-            run.records = [record | {"run_id": f"id-{name}"} for record in run.records]
-        return [write(tmp_path / f"{name}.jsonl", run) for name, run in zip("abcd", runs, strict=False)]
-
-    return save
-
-
-@pytest.fixture
-def diff(capsys):
-    def run(*arguments):
-        status = main(["diff", *map(str, arguments)])
-        out, err = capsys.readouterr()
-        rows = {cells[0]: cells[1:] for cells in (re.split(r"  +", line.strip()) for line in out.splitlines())}
-        return SimpleNamespace(status=status, out=out, err=err, rows=rows)
-
-    return run
 
 
 @pytest.mark.skipif(not SAMPLES.exists(), reason="needs files that usematcha wrote")
@@ -156,7 +133,17 @@ def test_json(diff, files):
         "may_be_an_attempt": False,
         "missing_records": [],
         "clock_jumps": 0,
-        "change": {"total_energy_pct": -19.230769, "energy_per_step_pct": -20, "noise_pct": 0.1, "stands_out": True},
+        **dict.fromkeys(["total_tokens", "token_kind", "energy_per_token_j", "tokens_per_s"]),
+        **dict.fromkeys(["total_train_samples", "energy_per_sample_j", "samples_per_s"]),
+        "change": {
+            "total_energy_pct": -19.230769,
+            "energy_per_step_pct": -20,
+            "noise_pct": 0.1,
+            "stands_out": True,
+            **dict.fromkeys(["energy_per_token_pct", "energy_per_sample_pct"]),
+            **dict.fromkeys(["energy_to_reach_pct", "duration_to_reach_pct"]),
+            "verdict": {"unit": "step", "energy_pct": -20, "noise_pct": 0.1, "stands_out": True},
+        },
     }
 
 

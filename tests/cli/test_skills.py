@@ -157,7 +157,7 @@ def run_command(jobs, monkeypatch, capsys):
 
     def run(command):
         program, subcommand, *words = shlex.split(command)
-        if program == "matcha" and subcommand in ("diff", "report", "kernels"):
+        if program == "matcha" and subcommand in ("diff", "report", "kernels", "usage"):
             expanded = [str(path) for word in words for path in (Path().glob(word) if "*" in word else [word])]
             assert main([subcommand, *expanded]) == 0
             return capsys.readouterr().out

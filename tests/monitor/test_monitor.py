@@ -373,3 +373,25 @@ def test_any_text_fits_any_screen_and_cannot_steer_it(width, height, count, name
     lines = plain(screen(snapshot, width, height))
     assert [cell_len(line) for line in lines] == [len(in_ascii(line)) for line in lines] == [width] * height
     assert all(line.isprintable() for line in [*lines, *plain(page(snapshot, width))])
+
+
+def test_a_runs_work_has_a_line_of_its_own_and_keeps_its_digits_in_json(nvidia, tmp_path):
+    run = Recording().step(1.2345, 0.5, tokens=100_000, samples=10, token_kind="with_padding")
+    _, monitor = nvidia(300, path=write(tmp_path / "run.jsonl", run))
+    snapshot = monitor.after(3)
+    line = "".join(span.text for span in page(snapshot, 120)[2])
+    assert line == "0.0000123 J/token with padding · 200,000 tokens/s · 0.123 J/sample · 20.0 samples/s"
+    assert json.loads(snapshot_json(snapshot))["run"]["energy_per_token_j"] == 1.2345e-05
+
+
+def test_a_suspension_is_not_taken_for_a_device_that_does_not_answer(tmp_path):
+    from support.tpu import StandIn
+
+    clock = ManualClock()
+    with StandIn(tmp_path, clock.now, count=1).installed() as backend:
+        monitor = Watched(backend, clock, interval_s=0.1)
+        for seconds in (3.0, 3.3, 3.6):
+            monitor.after(seconds)
+            clock.pause(60)
+        monitor.after(1)
+    assert {gpu.problem for snapshot in monitor.delivered for gpu in snapshot.gpus} == {None}

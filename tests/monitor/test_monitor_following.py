@@ -194,3 +194,21 @@ def test_what_cannot_be_followed_is_named(path, tmp_path):
     assert following(path)().problem == f"{path}, line 1: over 8,000,000 characters long"
     os.mkfifo(pipe := tmp_path / "pipe")
     assert "only a regular file" in following(pipe)().problem
+
+
+def test_work_adds_up_over_ranks_and_a_shared_gpu_counts_once(path):
+    ranks = [Recording(rank=rank, world_size=3, gpus=(gpu,)) for rank, gpu in enumerate([0, 0, 1])]
+    ranks[0].steps(2, 30.0, 0.5, tokens=1000, samples=4, token_kind="non_padding")
+    ranks[1].step(60.0, 1.0, gap=2, tokens=4000, samples=8, token_kind="non_padding")
+    ranks[2].steps(2, 10.0, 0.5, tokens=0, samples=0, token_kind="non_padding")
+    run = following(write(path, *ranks))()
+    assert (run.energy_per_token_j, run.tokens_per_s, run.token_kind) == (40 / 3000, 6000, "non_padding")
+    assert (run.energy_per_sample_j, run.samples_per_s) == (5, 16)
+
+
+@pytest.mark.parametrize(("world_size", "fields"), [(2, {}), (3, {"tokens": 5}), (2, {"tokens": 5, "warmup": True})])
+def test_there_is_no_figure_per_token_unless_every_rank_counted_a_measured_step(path, world_size, fields):
+    first = Recording(rank=0, world_size=world_size).step(30.0, tokens=5)
+    second = Recording(rank=1, world_size=world_size, gpus=(1,)).step(30.0, **fields)
+    run = following(write(path, first, second))()
+    assert (run.step, run.energy_per_token_j, run.tokens_per_s) == (1, None, None)

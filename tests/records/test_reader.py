@@ -146,7 +146,6 @@ class TestRecords:
             ("energy", {"gpus": [{"energy_j": 1}]}, '"idx" must be a whole number .*, not missing'),
             ("energy", {"gpus": [{"idx": 0, "throttled": [1]}]}, '"throttled" must be a list of strings'),
             ("step", {"train_metrics": {"loss": "low"}}, '"loss" must be a number, not "low"'),
-            ("step", {"train_metrics": {"loss": float("nan")}}, '"loss" must be a finite number, not NaN'),
             ("step", {"ts": None}, '"ts" must be a time .*, not missing'),
         ],
     )

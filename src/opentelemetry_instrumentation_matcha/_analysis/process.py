@@ -11,7 +11,7 @@ from array import array
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from .._energy.tariff import Tariff
 from .._records.destination import file_safe
@@ -35,7 +35,11 @@ from .._records.model import (
     wrong_value,
 )
 from .._records.reader import is_unique_across_hosts
+from .._records.value_names import search_form
 from .._semconv import StepSource
+
+WorkUnit = Literal["token", "sample"]
+WORK_UNITS: tuple[WorkUnit, ...] = ("token", "sample")  # the finer first
 
 _WIDEST_INTERPOLATION_S = 5.0  # running totals come about a second apart, so a wider gap means that some are missing
 _SMALLEST_JUMP_S = 1.0  # of the wall clock; less moves no figure, and may be only rounding
@@ -87,9 +91,10 @@ class Process:
         file: The file that this is in.
         line: Its line there.
         detailed: Whether to keep the details too. A summary needs none of them, and they take much of the memory.
+        followed: The name of a logged value whose course to keep, however the job spelled it.
     """
 
-    def __init__(self, start: StartRecord, file: Path, line: int, *, detailed: bool) -> None:
+    def __init__(self, start: StartRecord, file: Path, line: int, *, detailed: bool, followed: str = "") -> None:
         self.file, self.line = file, line
         self.is_usematcha = start.is_usematcha
         self.resource = start.resource or {}
@@ -111,6 +116,8 @@ class Process:
         self.ever_listed: dict[int, Gpu] = {}  # with those that it has since given up
         self.steps = StepLog()
         self.metrics: dict[str, array[float]] = collections.defaultdict(lambda: array("d"))
+        self._followed = followed and search_form(followed)
+        self.courses: dict[str, Course] = collections.defaultdict(Course)  # of the values that `followed` may mean
         # One row for each running total, and one for the final total.
         self.running_s = array("d")
         self.running_j = GpuColumns("d")
@@ -183,7 +190,7 @@ class Process:
         ends, reached = self.steps.ends, start
         for row, seconds in enumerate(self.steps.seconds):
             ends[row] = reached = convert(ends[row], reached + seconds)
-        for times in self.loss_times.values():
+        for times in [*self.loss_times.values(), *(course.times for course in self.courses.values())]:
             reached = start
             for row, time in enumerate(times):
                 times[row] = reached = convert(time, reached)
@@ -258,10 +265,12 @@ class Process:
         if record.warmup:
             self.warmup_j += record.energy_j or 0.0
 
-    def _add_metrics(self, values: Mapping[str, float], record: Record) -> None:
+    def _add_metrics(self, values: Mapping[str, float], record: StepRecord | MetricRecord) -> None:
         for name, value in values.items():
-            if not math.isfinite(value):  # it has no place in a median
-                raise wrong_value(name, "a finite number", value)
+            if self._followed and search_form(name) == self._followed:
+                self.courses[name].add(value, record)
+            if not math.isfinite(value):  # as when a loss diverges; it has no place in a median or a chart
+                continue
             self.metrics[name].append(value)
             if self._detailed and "loss" in name.lower():
                 self.loss_times[name].append(record.time_s)
@@ -361,6 +370,9 @@ class StepLog:
         self.gpu_energy_j = GpuColumns("f")  # only their ratios are used
         self.numbers, self.ends, self.seconds = array("d"), array("d"), array("d")  # a number is of its last step
         self.source: str | None = None  # of the last record
+        self._tokens, self._samples = array("d"), array("d")  # NaN where unknown; they end at the last that is known
+        self.warmup_work = dict.fromkeys(WORK_UNITS, 0)
+        self.token_kinds: set[str | None] = set()
         self._warmups = 0  # how many records come before the first that is none
 
     @property
@@ -395,8 +407,19 @@ class StepLog:
         end, seconds, joules, warmup = record.time_s, record.duration_s or 0.0, record.energy_j, record.warmup
         if seconds < 0 and record.step_source != "span":  # only a job's own can end before it starts
             raise wrong_value("duration_s", "a finite number that is not negative", record.duration_s)
-        if warmup and self._warmups == len(self.counts):
-            self._warmups += 1
+        row, tokens, samples = len(self.counts), record.tokens, record.samples
+        if tokens is not None and not 0 <= tokens < MAX_AMOUNT:
+            tokens = None
+        if warmup:
+            self._warmups += self._warmups == row
+            self.warmup_work["token"] += tokens or 0
+            self.warmup_work["sample"] += samples or 0
+        else:
+            if tokens is not None:
+                (self._tokens if len(self._tokens) == row else _pad(self._tokens, row)).append(tokens)
+                self.token_kinds.add(record.token_kind)
+            if samples is not None:
+                (self._samples if len(self._samples) == row else _pad(self._samples, row)).append(samples)
         share = self.gpu_energy_j.add(() if warmup else record.gpus)
         self.energy_j.append(math.nan if warmup or joules is None else joules * share)
         self.counts.append(record.step_count)
@@ -405,8 +428,33 @@ class StepLog:
         self.seconds.append(max(0.0, seconds))
         self.source = record.step_source
 
+    def work(self, unit: WorkUnit) -> array[float]:
+        """Return each record's count of a unit, with NaN for a warm-up or where it has none. Empty if none has one."""
+        column = self._tokens if unit == "token" else self._samples
+        return column and _pad(column, len(self.counts))
+
     def _start_of(self, row: int) -> float:
         return self.ends[row] - self.seconds[row] if row < len(self.ends) else math.inf
+
+
+class Course:
+    """The values that one process logged under one name, in order. They may be NaN or infinite."""
+
+    def __init__(self) -> None:
+        self.values, self.times, self.steps = array("d"), array("d"), array("d")  # a step's number, or NaN
+        self._copies = 0  # of which the last value is the mean
+
+    def add(self, value: float, record: StepRecord | MetricRecord) -> None:
+        """Add a value. One from another rank's copy of a log line is averaged with the step's. Raises RecordError."""
+        step = math.nan if record.step is None or abs(record.step) > MAX_AMOUNT else record.step
+        if isinstance(record, StepRecord) and not record.step_count and step in self.steps[-1:]:
+            self._copies += 1
+            self.values[-1] += (value - self.values[-1]) / self._copies
+            return
+        self._copies = 1
+        self.times.append(record.time_s)
+        self.values.append(value)
+        self.steps.append(step)
 
 
 def _pad(column: array[float], length: int) -> array[float]:

@@ -6,8 +6,9 @@ A run id does not settle which processes belong together, since ids are reused. 
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,10 +34,10 @@ class Run(NamedTuple):
         return [process for launch in self.launches for process in launch.processes]
 
 
-def read_runs(paths: Sequence[Path], warn: Warn, *, detailed: bool = True) -> list[Run]:
+def read_runs(paths: Sequence[Path], warn: Warn, *, detailed: bool = True, followed: str = "") -> list[Run]:
     """Return the runs in some files and folders, in the order of the paths and then of time. Raises RunFileError."""
     files = [(file, position) for position, path in enumerate(paths) for file in find_files(path)]
-    collector = _Collector(warn, detailed=detailed)
+    collector = _Collector(warn, functools.partial(Process, detailed=detailed, followed=followed))
     # A shell lists part 10 before part 2.
     for file, position in sorted(files, key=lambda entry: natural_order(entry[0])):
         collector.add_file(file, position)
@@ -54,11 +55,11 @@ def read_runs(paths: Sequence[Path], warn: Warn, *, detailed: bool = True) -> li
 class _Collector:
     """Hands each record to the process that wrote it. A position is that of a path among those given."""
 
-    def __init__(self, warn: Warn, *, detailed: bool) -> None:
+    def __init__(self, warn: Warn, new_process: Callable[[StartRecord, Path, int], Process]) -> None:
         self.positions: dict[Process, int] = {}  # where each begins
         self.positions_with_a_start: set[int] = set()
         self._warn = warn
-        self._detailed = detailed
+        self._new_process = new_process
         # Several have one run id and process id if a file is given twice.
         self._by_id: dict[Hashable, list[Process]] = collections.defaultdict(list)
 
@@ -71,7 +72,7 @@ class _Collector:
             length += len(text)
             try:
                 if isinstance(record, StartRecord):
-                    writers[key] = self._begin(Process(record, file, line, detailed=self._detailed), position)
+                    writers[key] = self._begin(self._new_process(record, file, line), position)
                     part_of = writers[key] if record.part and line == 1 else None
                 elif writer := writers.get(key):
                     writer.add(record)

@@ -87,9 +87,9 @@ def _add_stretch(series: StepSeries, attempt: int, ranks: list[Process]) -> None
         stretch.counted_j[rank] = math.fsum(filter(math.isfinite, energy_j))
         series.total_j += stretch.counted_j[rank]
         series.gpu_keys.update(map(rank.gpu_key, own_gpus))
-        rank_columns.append(_regroup(energy_j, rank.steps.counts, counts))
+        rank_columns.append(regroup(energy_j, rank.steps.counts, counts))
         columns = rank.steps.gpu_energy_j.by_index()
-        stretch.gpu_columns.extend(_regroup(columns[i], rank.steps.counts, counts) for i in own_gpus if i in columns)
+        stretch.gpu_columns.extend(regroup(columns[i], rank.steps.counts, counts) for i in own_gpus if i in columns)
     carried_j = 0.0  # from records that hold no step
     for row, count, joules in zip(itertools.count(), counts, map(sum, zip(*rank_columns, strict=True)), strict=False):
         if math.isnan(joules):
@@ -137,8 +137,8 @@ def _own_energy(rank: Process, own_gpus: list[int]) -> array[float]:
     return array("d", (joules * own / listed if listed else joules for joules, own, listed in rows))
 
 
-def _regroup(energy_j: array[float], counts: array[int], wanted: array[int]) -> array[float]:
-    """Spread the energy over records of `wanted` steps each. Fast steps share records, differently in each rank."""
+def regroup(energy_j: array[float], counts: array[int], wanted: array[int]) -> array[float]:
+    """Spread energy or work over records of `wanted` steps each. Fast steps share records, differently in each rank."""
     if counts == wanted:
         return energy_j
     records = zip(counts, energy_j, strict=True)

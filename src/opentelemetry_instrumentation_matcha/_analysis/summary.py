@@ -11,10 +11,12 @@ from pathlib import Path
 from .._records.reader import Warn
 from .attempts import AttemptSummary, summarize_attempts
 from .missing import Missing, missing_from
-from .process import Process
+from .process import WORK_UNITS, Process, WorkUnit
 from .runs import Run, read_runs
 from .step_series import StepSeries, merge_steps
+from .target import Reach, Target, reach_of
 from .total import Interval, RunTotal
+from .work import Work, work_of
 
 # Steps and totals are measured separately, so the steps may come out a little higher. Beyond this, one is wrong.
 _MOST_STEP_EXCESS = 0.02
@@ -49,6 +51,8 @@ class RunSummary:
     peak_power_w: float | None
     steps: StepSeries
     energy_per_step_j: float | None
+    work: dict[WorkUnit, Work]  # for the units that every rank counted
+    reach: Reach | None  # if a target was given
     split: Split | None
     metric_medians: dict[str, float]
     attempts: list[AttemptSummary]
@@ -67,17 +71,28 @@ class RunSummary:
         return {numbers for one in self.missing if one.kind == "ranks" for numbers in one.numbers}
 
     @property
+    def partly_counted(self) -> list[WorkUnit]:
+        """The units that it has no figures for, although some of its ranks counted them."""
+        logs = [rank.steps for stretch in self.steps.stretches for rank in stretch.ranks]
+        return [unit for unit in WORK_UNITS if unit not in self.work and any(any(log.work(unit)) for log in logs)]
+
+    @property
+    def token_kind(self) -> str | None:
+        return self.work["token"].kind if "token" in self.work else None
+
+    @property
     def total_is_lower_bound(self) -> bool:
         lacks_records = any(one.lowers_total for one in self.missing)
         return self.total_energy_j is not None and (self.total_has_gaps or not self.finished or lacks_records)
 
 
-def summarize_runs(paths: Sequence[Path], warn: Warn) -> list[RunSummary]:
+def summarize_runs(paths: Sequence[Path], warn: Warn, target: Target | None = None) -> list[RunSummary]:
     """Summarise each run in some files and folders, in the order of `read_runs`. Raises RunFileError."""
-    return [summarize(run) for run in read_runs(paths, warn, detailed=False)]
+    runs = read_runs(paths, warn, detailed=False, followed=target.name if target else "")
+    return [summarize(run, target) for run in runs]
 
 
-def summarize(run: Run) -> RunSummary:
+def summarize(run: Run, target: Target | None = None) -> RunSummary:
     """Work out the figures of one run."""
     processes = run.processes
     medians = _metric_medians(processes)  # first, so that its sorting and the series are not in memory at once
@@ -100,6 +115,8 @@ def summarize(run: Run) -> RunSummary:
         peak_power_w=total.peak_power_w,
         steps=steps,
         energy_per_step_j=steps.energy_per_step_j,
+        work={} if any(one.kind == "ranks" for one in missing) else work_of(steps, run.attempts),
+        reach=target and reach_of(target, run, total, steps, missing),
         split=_split(total, steps, _startup_j(run, total, steps, missing)),
         metric_medians=medians,
         attempts=summarize_attempts(run.attempts, total, steps),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import functools
 import os
 from pathlib import Path
 
@@ -12,18 +11,14 @@ from .._analysis.runs import read_runs
 from .._energy.tariff import Tariff
 from .._messages import CommandError, say
 from .._records.reader import RunFileError
-from .._runtime.settings import parse_setting, read_settings
+from .._runtime.settings import read_settings
 from .._views.report.as_json import report_json
 from .._views.report.layout import ReportDocument
 from .._views.report.page import check_page, write_page
 from .._views.stdout import print_document, print_json
+from .flag_values import add_factors
 
 _DEFAULT_PAGE = Path("matcha-report.html")
-_FACTORS = {
-    "price_per_kwh": ("PRICE", "the price of a kWh, in any currency"),
-    "co2_g_per_kwh": ("GRAMS", "the grams of CO2 in a kWh"),
-    "pue": ("FACTOR", "the facility's overhead, as a factor on cost and carbon"),
-}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,8 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also write a self-contained page (default: %(const)s)",
     )
     add("--json", action="store_true", help="print JSON in place of the text")
-    for name, (metavar, meaning) in _FACTORS.items():
-        add(f"--{name.replace('_', '-')}", type=functools.partial(_factor, name), metavar=metavar, help=meaning)
+    add_factors(parser, *Tariff._fields)
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -51,7 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
         runs = read_runs(arguments.paths, say)
     except RunFileError as error:
         raise CommandError(str(error)) from error
-    given = Tariff(**{name: getattr(arguments, name) for name in _FACTORS})
+    given = Tariff(**{name: getattr(arguments, name) for name in Tariff._fields})
     reports = build_reports(runs, given, default=read_settings({}, os.environ).tariff)
     if arguments.html:
         write_page(arguments.html, reports)
@@ -62,10 +56,3 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.html:
         say(f"wrote {arguments.html}")
     return 0
-
-
-def _factor(name: str, text: str) -> float:
-    try:
-        return float(parse_setting(name, text))
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{error}, got: {text!r}") from None

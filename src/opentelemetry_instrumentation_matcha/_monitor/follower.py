@@ -19,6 +19,7 @@ from typing import BinaryIO, NamedTuple
 from .._files import GZIP_MAGIC, CutOffError, FileError, numbered_lines, open_text
 from .._meter.clock import Clock
 from .._records.model import (
+    MAX_AMOUNT,
     EnergyRecord,
     GpusRecord,
     OtherRecord,
@@ -30,8 +31,9 @@ from .._records.model import (
     StepRecord,
 )
 from .._records.reader import RunFileError, find_files, find_record, is_unique_across_hosts
+from .._records.token_kinds import kind_of_all
 from .._records.usematcha import Sessions
-from .snapshot import Run
+from .snapshot import Run, share
 
 # Looks are as frequent as a small share of a core allows, since the monitor runs beside the job.
 _CPU_SHARE, _SHORTEST_INTERVAL_S, _LONGEST_INTERVAL_S = 0.006, 0.5, 10.0
@@ -195,6 +197,9 @@ class _Step(NamedTuple):
     duration_s: float
     joules: Mapping[int, float]  # by GPU index, with 0 where there is no sound figure
     metrics: Mapping[str, float]
+    tokens: int | None  # None for a warm-up, as are the next two
+    samples: int | None
+    token_kind: str | None
 
 
 class _Process:
@@ -206,6 +211,8 @@ class _Process:
         self.clock_offset_s = 0.0  # how far its wall clock has jumped since it began
         self._is_live = False  # whether it has been read from a file that is not gzipped
         self.hostname: str | None = None  # until its first record has been seen
+        self.rank: int | None = None
+        self.world_size: int | None = None
         self.gpu_keys: dict[int, str] = {}  # by index
         self.is_first_on_host = self.has_totals = self.finished = False
         self.steps: collections.deque[_Step] = collections.deque(maxlen=_KEPT_STEPS)
@@ -223,12 +230,15 @@ class _Process:
             self.clock_offset_s = offset_s if abs(offset_s) > _SILENCE_S else 0.0
         if isinstance(record, StepRecord) and record.step is not None:
             duration_s = max(record.duration_s or 0.0, 0.0)  # a job can end a span of its own before its start
+            self.rank = self.rank if record.rank is None else record.rank  # it may learn its rank late
             joules, metrics = self._joules(record), record.train_metrics or {}
-            step = _Step(record.step, record.step_count, record.time_s, duration_s, joules, metrics)
+            work = (None, None, None) if record.warmup else (record.tokens, record.samples, record.token_kind)
+            step = _Step(record.step, record.step_count, record.time_s, duration_s, joules, metrics, *work)
             if not self._has(step, may_be_old=may_be_old):
                 self._add_step(step)
         elif isinstance(record, StartRecord):
             self.began, self.hostname = record.time_s, record.hostname or ""
+            self.rank, self.world_size = record.rank, record.world_size
             self.is_first_on_host = isinstance(record, SessionStartRecord)
         if isinstance(record, StartRecord | GpusRecord):
             self.gpu_keys = {gpu.idx: index_key(self.hostname, gpu.idx) for gpu in record.gpus}
@@ -342,16 +352,40 @@ def _with_step_figures(run: Run, stepping: Sequence[_Process]) -> Run:
     claims = [(process, index) for process in by_time for index in process.steps[-1].joules]
     gpus = {key_of(*claim): claim for claim in claims}  # the process that stepped last speaks for a GPU
     ranks = dict.fromkeys(process for process, _ in gpus.values())
-    number = min(rank.steps[-1].number for rank in ranks)
+    # Ranks that share a GPU each have work of their own. Any other process there has only left the GPU to a later one.
+    workers = {process.rank: process for process in by_time if process.rank is not None}
+    everyone = [*workers.values(), *(rank for rank in ranks if rank.rank is None)]
+    number = min(rank.steps[-1].number for rank in [*ranks, *everyone])
     steps = {rank: step for rank in ranks if (step := rank.find_step(number))}
     joules = [steps[rank].joules.get(index, 0.0) / steps[rank].size for rank, index in gpus.values() if rank in steps]
     # Without their first records, two ranks that both say GPU 0 may have one GPU or two.
     is_whole = len(steps) == len(ranks) and all(joules) and (hosts_are_known or len(gpus) == len(claims))
     logged = next((step.metrics for step in steps.values() if step.metrics), {})
-    return run._replace(
+    run = run._replace(
         energy_per_step_j=sum(joules) if is_whole else None,
         step_gpus=len(gpus) if is_whole else None,
-        step_duration_s=max(step.duration_s / step.size for step in steps.values()) or None,
+        step_duration_s=max((step.duration_s / step.size for step in steps.values()), default=0.0) or None,
         train_metrics={name: value for name, value in logged.items() if math.isfinite(value)},
         gpu_keys=frozenset(gpus),
+    )
+    return _with_work(run, everyone, number)
+
+
+def _with_work(run: Run, ranks: Sequence[_Process], number: int) -> Run:
+    """Add the energy and throughput per token and per sample of one step, if every rank counted them."""
+    steps = [step for rank in ranks if (step := rank.find_step(number))]
+    if len(steps) < max(len(ranks), *(rank.world_size or 0 for rank in ranks)):
+        return run
+
+    def per_step(amounts: Sequence[int | None]) -> float | None:
+        known = [n / step.size for n, step in zip(amounts, steps, strict=True) if n is not None and 0 <= n < MAX_AMOUNT]
+        return (sum(known) or None) if len(known) == len(steps) else None
+
+    tokens, samples = per_step([step.tokens for step in steps]), per_step([step.samples for step in steps])
+    return run._replace(
+        energy_per_token_j=share(run.energy_per_step_j, tokens),
+        tokens_per_s=share(tokens, run.step_duration_s),
+        token_kind=kind_of_all(step.token_kind for step in steps) if tokens else None,
+        energy_per_sample_j=share(run.energy_per_step_j, samples),
+        samples_per_s=share(samples, run.step_duration_s),
     )

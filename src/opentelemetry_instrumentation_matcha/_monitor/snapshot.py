@@ -81,6 +81,11 @@ class Run(NamedTuple):
     energy_per_step_j: float | None = None
     step_duration_s: float | None = None
     step_gpus: int | None = None  # how many that energy is summed over
+    energy_per_token_j: float | None = None
+    tokens_per_s: float | None = None
+    token_kind: str | None = None
+    energy_per_sample_j: float | None = None
+    samples_per_s: float | None = None
     train_metrics: Mapping[str, float] = {}
     gpu_keys: frozenset[str] = frozenset()  # UUIDs, else `host/index`
 

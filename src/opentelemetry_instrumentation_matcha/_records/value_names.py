@@ -81,6 +81,12 @@ def gauge_name(name: str) -> str:
     return _shortened("_".join(re.findall("[a-z0-9]+", "".join(map(_spelled, text))))) or "unnamed"
 
 
+@functools.lru_cache(maxsize=_MOST_KEYS)
+def search_form(name: str) -> str:
+    """Return what a key has in common with the name that it is kept under, so that either finds the other."""
+    return _plain(name) or printable_name(name).casefold()
+
+
 def printable_name(key: str) -> str:
     """Return a key as written, as far as a terminal, JSON and OTLP can all carry it."""
     return "".join(c if c.isprintable() else "_" for c in _shortened(key.strip())) or "unnamed"

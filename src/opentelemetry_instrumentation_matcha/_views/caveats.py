@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from .._analysis.attempts import AttemptSummary
 from .._analysis.missing import Missing
 from .._analysis.summary import RunSummary
+from .._analysis.units import Choice, kinds_conflict, rank_count
 from .._messages import counted
-from .figures import clip, listed
+from .._records.token_kinds import WITH_PADDING
+from .figures import UNKNOWN, clip, formatted, listed, token_kind
 
 _MOST_MISSING = 5  # a large job can have lost a part of each of its processes
 _ENDINGS = {"restarted": "restarted", "killed": "killed", "unfinished": "killed or running"}
@@ -37,6 +39,8 @@ def caveats(run: RunSummary) -> Iterator[str]:
         has_ranks = any(stretch.ranks[0].rank is not None for stretch in run.steps.stretches) and not run.missing_ranks
         doubt = "; if ranks used the others, their records are missing" if has_ranks else ""
         yield f"its steps were measured on {len(run.steps.gpu_keys)} of its {len(run.gpu_names)} GPUs{doubt}"
+    for unit in run.partly_counted:
+        yield f"not every rank counted its {unit}s, so its energy per {unit} is unknown"
     if repeats := sum(attempt.repeated_steps or 0 for attempt in run.attempts):
         yield f"it did {counted(repeats, 'step')} again after a restart, and its figures count them each time"
     if run.may_be_an_attempt:
@@ -46,6 +50,34 @@ def caveats(run: RunSummary) -> Iterator[str]:
         )
     if run.clock_jumps:
         yield f"the wall clock jumped {counted(run.clock_jumps, 'time')}, which its figures are corrected for"
+
+
+def describe_tokens(run: RunSummary) -> str:
+    """Says which tokens a run counted, if any."""
+    return token_kind(run.token_kind) if "token" in run.work else UNKNOWN
+
+
+def unit_caveats(runs: Sequence[RunSummary], choice: Choice) -> Iterator[str]:
+    """Yields what a reader should know about the unit in which runs are compared."""
+    unit, differ_in = choice
+    if differ_in and unit != "run":
+        if differ_in == "rank":
+            amounts = [str(rank_count(run)) for run in runs]
+        else:
+            means = (run.work[differ_in].per_step if differ_in in run.work else None for run in runs)
+            amounts = [formatted(mean and round(mean, 1), "{:,.10g}") for mean in means]
+        facts = f"{listed(amounts, 8)} {differ_in}s"
+        if unit == "step":
+            yield f"their steps may not hold the same work ({facts}), so the change per step does not show efficiency"
+        else:
+            yield f"their steps differ ({facts}), so they are compared per {unit}"
+    kinds = {run.token_kind for run in runs if "token" in run.work}
+    if kinds_conflict(runs):
+        yield "tokens with padding cannot be compared with tokens without it"
+    elif unit == "token" and len(kinds) > 1:
+        yield "a job that recorded its own tokens may have counted padding differently from the others"
+    elif unit == "token" and kinds == {WITH_PADDING}:
+        yield "their tokens include padding, which flatters a run that pads more"
 
 
 def describe_missing(missing: Missing) -> str:

@@ -8,14 +8,18 @@ from __future__ import annotations
 
 import collections
 import re
+import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from .._analysis.attempts import AttemptSummary
-from .._analysis.comparison import BATCHES, MIN_STEPS, Change, percent_change
+from .._analysis.comparison import BATCHES, MIN_STEPS, Change, percent_change, reach_changes
+from .._analysis.process import WORK_UNITS
 from .._analysis.summary import RunSummary, Split
+from .._analysis.target import Reach
+from .._analysis.units import Choice, Unit, energy_per, kinds_conflict, throughput
 from . import figures
-from .caveats import caveats, describe_missing, ending
+from .caveats import caveats, describe_missing, describe_tokens, ending, unit_caveats
 from .document import Block, Lines, cell_width
 from .figures import AT_LEAST, UNKNOWN, or_unknown
 
@@ -29,7 +33,7 @@ _SMALLEST_DEVIATION_PCT = 1.0  # a change relative to less than this is noise
 _GPU_MODEL = re.compile(r"\b(RTX ?\d{4}\w*|(G[BH]|MI|[ABHLPTV])\d{1,4}[AGSX]?)\b")
 
 _Row = str | list[str]  # a heading or a blank line, or a label and its cells
-_Choice = Callable[[list[float]], float]
+_Best = Callable[[list[float]], float]
 
 
 class _Figure(NamedTuple):
@@ -39,19 +43,35 @@ class _Figure(NamedTuple):
     is_lower_bound: bool = False
 
 
-def diff_document(runs: Mapping[str, RunSummary]) -> Block:
+class _Measure(NamedTuple):
+    """A row that both kinds of table have."""
+
+    label: str
+    values: list[_Figure]
+    unit: str
+    best: _Best | None  # None if the values are not to be compared
+
+    @property
+    def decimals(self) -> int:
+        """As many as give each value three significant digits."""
+        return max((figures.significant_decimals(value, 3) for value, _ in self.values if value), default=0)
+
+
+def diff_document(runs: Mapping[str, RunSummary], choice: Choice) -> Block:
     """Lays out named runs, of which the first is the baseline."""
-    return Lines(*(_side_by_side(runs) if len(runs) == 2 else _sweep(runs)))
+    return Lines(*(_side_by_side(runs, choice) if len(runs) == 2 else _sweep(runs, choice)))
 
 
-def diff_json(runs: Mapping[str, RunSummary]) -> dict[str, object]:
+def diff_json(runs: Mapping[str, RunSummary], choice: Choice) -> dict[str, object]:
     """Returns the figures of named runs, and how each differs from the first."""
     baseline = next(iter(runs.values()))
     entries = [
-        run_fields(name, run) | {"change": None if run is baseline else _change_fields(Change.between(baseline, run))}
+        run_fields(name, run)
+        | ({"to_reach": _reach_fields(run.reach)} if run.reach else {})
+        | {"change": None if run is baseline else _change_fields(baseline, run, choice.unit)}
         for name, run in runs.items()
     ]
-    return {"runs": entries}
+    return {"runs": entries, "notes": list(unit_caveats(list(runs.values()), choice))}
 
 
 def run_fields(name: str, run: RunSummary) -> dict[str, object]:
@@ -81,6 +101,13 @@ def run_fields(name: str, run: RunSummary) -> dict[str, object]:
         "may_be_an_attempt": run.may_be_an_attempt,
         "missing_records": [{"kind": one.kind, "text": describe_missing(one)} for one in run.missing],
         "clock_jumps": run.clock_jumps,
+        "total_tokens": round(run.work["token"].total) if "token" in run.work else None,
+        "token_kind": run.token_kind,
+        "energy_per_token_j": figures.rounded(energy_per(run, "token")),
+        "tokens_per_s": figures.rounded(throughput(run, "token")),
+        "total_train_samples": round(run.work["sample"].total) if "sample" in run.work else None,
+        "energy_per_sample_j": figures.rounded(energy_per(run, "sample")),
+        "samples_per_s": figures.rounded(throughput(run, "sample")),
     }
 
 
@@ -104,16 +131,40 @@ def _attempt_fields(attempt: AttemptSummary) -> dict[str, object]:
     }
 
 
-def _change_fields(change: Change) -> dict[str, object]:
+def _reach_fields(reach: Reach) -> dict[str, object]:
     return {
-        "total_energy_pct": tidy(change.total_energy_pct),
-        "energy_per_step_pct": tidy(change.energy_per_step_pct),
-        "noise_pct": tidy(change.noise_pct),
-        "stands_out": change.stands_out,
+        "target": str(reach.target),
+        "reached": reach.is_reached,
+        "energy_j": tidy(reach.energy_j) if reach.is_reached else None,
+        "energy_is_lower_bound": reach.is_reached and reach.is_lower_bound,
+        "duration_s": tidy(reach.duration_s) if reach.is_reached else None,
+        "value": reach.value,
+        "step": reach.step,
     }
 
 
-def _side_by_side(runs: Mapping[str, RunSummary]) -> list[str]:
+def _change_fields(baseline: RunSummary, run: RunSummary, unit: Unit) -> dict[str, object]:
+    changes = {each: Change.between(baseline, run, each) for each in typing.get_args(Unit)}
+    to_reach = reach_changes(baseline.reach, run.reach) if baseline.reach and run.reach else (None, None)
+    return {
+        "total_energy_pct": tidy(changes["run"].pct),
+        "energy_per_step_pct": tidy(changes["step"].pct),
+        "noise_pct": tidy(changes["step"].noise_pct),
+        "stands_out": changes["step"].stands_out,
+        "energy_per_token_pct": tidy(changes["token"].pct),
+        "energy_per_sample_pct": tidy(changes["sample"].pct),
+        "energy_to_reach_pct": tidy(to_reach[0]),
+        "duration_to_reach_pct": tidy(to_reach[1]),
+        "verdict": {
+            "unit": unit,
+            "energy_pct": tidy(changes[unit].pct),
+            "noise_pct": tidy(changes[unit].noise_pct),
+            "stands_out": changes[unit].stands_out,
+        },
+    }
+
+
+def _side_by_side(runs: Mapping[str, RunSummary], choice: Choice) -> list[str]:
     pair = list(runs.values())
     rows: list[_Row] = [["", "baseline", "candidate", "delta", "pct"], "-" * sum(_PAIR_WIDTHS)]
     rows += [
@@ -137,13 +188,16 @@ def _side_by_side(runs: Mapping[str, RunSummary]) -> list[str]:
         is_meaningful = (deviations[0].value or 0) >= _SMALLEST_DEVIATION_PCT
         rows += _section("straggler signal (max |per-gpu deviation from median|):", [row if is_meaningful else row[:4]])
     rows += _section("where the energy went:", [_pair_row(label, parts, 0, " J") for label, parts in _split(pair)])
-    if (change := Change.between(*pair)).energy_per_step_pct is not None:
-        rows += ["", _verdict(change)]
+    rows += _work(pair, _pair_measure) + _to_reach(pair, _pair_measure)
     by_role = dict(zip(("baseline", "candidate"), pair, strict=True))
-    return _lay_out(rows, _PAIR_WIDTHS) + _attempts(by_role) + _notes(by_role)
+    change = Change.between(pair[0], pair[1], choice.unit)
+    verdicts = [] if change.pct is None else [_verdict(change, choice.unit)]
+    verdicts += _reach_verdicts(by_role)
+    rows += ["", *verdicts] if verdicts else []
+    return _lay_out(rows, _PAIR_WIDTHS) + _attempts(by_role) + _notes(by_role, choice)
 
 
-def _sweep(runs: Mapping[str, RunSummary]) -> list[str]:
+def _sweep(runs: Mapping[str, RunSummary], choice: Choice) -> list[str]:
     every = list(runs.values())
     header = ["", *map(or_unknown, runs)]
     rows: list[_Row] = [
@@ -163,14 +217,17 @@ def _sweep(runs: Mapping[str, RunSummary]) -> list[str]:
     if deviations := _deviations(every):
         rows += _section("straggler signal:", [_sweep_row("  max deviation (%)", deviations, 1, min)])
     rows += _section("where the energy went:", [_sweep_row(label, parts, None, None) for label, parts in _split(every)])
-    rows += _section("change per step, against the first run:", _sweep_changes(every))
+    rows += _work(every, _sweep_measure)
+    rows += _section(f"change per {choice.unit}, against the first run:", _sweep_changes(every, choice.unit))
+    if reaches := [run.reach for run in every if run.reach]:
+        rows += [*_to_reach(every, _sweep_measure), *_sweep_reach_changes(reaches), *_reach_verdicts(runs)]
     columns = zip(header, *(row for row in rows if isinstance(row, list)), strict=True)
     widths = [max(map(cell_width, column)) + _SWEEP_GAP for column in columns]
     widths[0] = max(widths[0], _SWEEP_LABEL_WIDTH + _SWEEP_GAP)
     return [
         *_lay_out([header, "-" * sum(widths), *rows], widths),
         *_attempts(runs),
-        *_notes(runs),
+        *_notes(runs, choice),
         "",
         "* = best in row",
     ]
@@ -219,6 +276,37 @@ def _split(runs: Sequence[RunSummary]) -> list[tuple[str, list[_Figure]]]:
     return [(label, [_Figure(round(one[label], 1) if one else None) for one in columns]) for label in labels]
 
 
+def _work(runs: Sequence[RunSummary], show: Callable[[_Measure], _Row]) -> list[_Row]:
+    rows: list[_Row] = []
+    for unit in (unit for unit in WORK_UNITS if any(unit in run.work for run in runs)):
+        least, most = (None, None) if unit == "token" and kinds_conflict(runs) else (min, max)
+        rows.append(show(_Measure(f"  energy/{unit}", [_Figure(energy_per(run, unit)) for run in runs], "J", least)))
+        rows.append(show(_Measure(f"  {unit}s/s", [_Figure(throughput(run, unit)) for run in runs], "", most)))
+        if unit == "token":
+            rows.append(["  tokens counted", *map(describe_tokens, runs)])
+    return _section("per unit of work:", rows)
+
+
+def _to_reach(runs: Sequence[RunSummary], show: Callable[[_Measure], _Row]) -> list[_Row]:
+    if not (reaches := [run.reach for run in runs if run.reach]):
+        return []
+    energies = [_Figure(one.energy_j if one.is_reached else None, one.is_lower_bound) for one in reaches]
+    times = [_Figure(one.duration_s if one.is_reached else None) for one in reaches]
+    steps = [figures.formatted(one.step, "{:.0f}") if one.is_reached else "never" for one in reaches]
+    rows = [show(_Measure("  energy", energies, "J", min)), show(_Measure("  time", times, "s", min))]
+    return _section(f"to reach {or_unknown(str(reaches[0].target))}:", [*rows, ["  at step", *steps]])
+
+
+def _pair_measure(measure: _Measure) -> _Row:
+    row = _pair_row(measure.label, measure.values, measure.decimals, " J" if measure.unit == "J" else measure.unit)
+    return row if measure.best else row[:3]
+
+
+def _sweep_measure(measure: _Measure) -> _Row:
+    label = f"{measure.label} ({measure.unit})" if measure.unit else measure.label
+    return _sweep_row(label, measure.values, measure.decimals, measure.best)
+
+
 def _texts(values: Sequence[_Figure], show: Callable[[float], str]) -> list[str]:
     return [UNKNOWN if value is None else AT_LEAST * is_bound + show(value) for value, is_bound in values]
 
@@ -236,7 +324,7 @@ def _pair_row(label: str, values: Sequence[_Figure], usual_decimals: int, unit: 
     return [*row, figures.fixed(delta, decimals, "+") + unit, _percent(change)]
 
 
-def _sweep_row(label: str, values: Sequence[_Figure], usual_decimals: int | None, best: _Choice | None) -> list[str]:
+def _sweep_row(label: str, values: Sequence[_Figure], usual_decimals: int | None, best: _Best | None) -> list[str]:
     """Stars the best of a row. Without decimals, the figures are joules that choose their own unit."""
     decimals = figures.fixed_decimals((figure.value for figure in values), usual_decimals or 0)
     show = figures.fixed_energy if usual_decimals is None else lambda value: figures.fixed(value, decimals)
@@ -247,28 +335,51 @@ def _sweep_row(label: str, values: Sequence[_Figure], usual_decimals: int | None
     return [label, *(f"{text}*" if text == winner else text for text in texts)]
 
 
-def _best_metric(name: str) -> _Choice | None:
+def _best_metric(name: str) -> _Best | None:
     if any(word in name.lower() for word in _LOWER_WINS):
         return min
     return max if any(word in name.lower() for word in _HIGHER_WINS) else None
 
 
-def _sweep_changes(runs: Sequence[RunSummary]) -> list[list[str]]:
-    changes = [Change.between(runs[0], run) for run in runs[1:]]
-    if all(change.energy_per_step_pct is None for change in changes):
+def _sweep_changes(runs: Sequence[RunSummary], unit: Unit) -> list[list[str]]:
+    changes = [Change.between(runs[0], run, unit) for run in runs[1:]]
+    if all(change.pct is None for change in changes):
         return []
     answers = {True: "yes", False: "no", None: "too few steps"}
-    amounts = [_percent(one.energy_per_step_pct) or UNKNOWN for one in changes]
-    verdicts = [UNKNOWN if one.energy_per_step_pct is None else answers[one.stands_out] for one in changes]
+    amounts = [_percent(one.pct) or UNKNOWN for one in changes]
+    verdicts = [UNKNOWN if one.pct is None else answers[one.stands_out] for one in changes]
     return [["  change", UNKNOWN, *amounts], ["  beyond noise", UNKNOWN, *verdicts]]
 
 
-def _verdict(change: Change) -> str:
-    opening = f"change per step: {_percent(change.energy_per_step_pct)}"
+def _sweep_reach_changes(reaches: Sequence[Reach]) -> list[list[str]]:
+    energies, times = zip(*(reach_changes(reaches[0], reach) for reach in reaches[1:]), strict=True)
+    rows = {"  energy change": energies, "  time change": times}
+    return [[label, UNKNOWN, *(_percent(change) or UNKNOWN for change in row)] for label, row in rows.items()]
+
+
+def _verdict(change: Change, unit: Unit) -> str:
+    opening = f"change per {unit}: {_percent(change.pct)}"
     if change.noise_pct is None:
         return f"{opening}, with too few steps to tell (it takes {MIN_STEPS} steps in {BATCHES} records)"
     finding = "stands out from" if change.stands_out else "is within"
     return f"{opening}, which {finding} the step-to-step noise of ±{change.noise_pct:.1f}%"
+
+
+def _reach_verdicts(runs: Mapping[str, RunSummary]) -> list[str]:
+    """Says which runs never reached the target, or of two that did, how they differ."""
+    reaches = {or_unknown(name): run.reach for name, run in runs.items() if run.reach}
+    lines = [f"{name} {_shortfall(reach)}" for name, reach in reaches.items() if not reach.is_reached]
+    if len(reaches) == 2 and (changes := reach_changes(*reaches.values()))[0] is not None:
+        target, (energy, time) = next(iter(reaches.values())).target, (_percent(one) or UNKNOWN for one in changes)
+        lines.append(f"change to reach {or_unknown(str(target))}: {energy} in energy, {time} in time")
+    return lines
+
+
+def _shortfall(reach: Reach) -> str:
+    opening = f"never reached {or_unknown(str(reach.target))}"
+    if reach.value is None:
+        return f"{opening}: it logged no number by that name"
+    return f"{opening}: its best was {reach.value:.6g}" + ("" if reach.step is None else f", at step {reach.step}")
 
 
 def _attempts(runs: Mapping[str, RunSummary]) -> list[str]:
@@ -289,8 +400,9 @@ def _attempts(runs: Mapping[str, RunSummary]) -> list[str]:
     return ["", "attempts:", *lines] if lines else []
 
 
-def _notes(runs: Mapping[str, RunSummary]) -> list[str]:
-    notes = [f"  {or_unknown(name)}: {note}" for name, run in runs.items() for note in caveats(run)]
+def _notes(runs: Mapping[str, RunSummary], choice: Choice) -> list[str]:
+    notes = [f"  {note}" for note in unit_caveats(list(runs.values()), choice)]
+    notes += [f"  {or_unknown(name)}: {note}" for name, run in runs.items() for note in caveats(run)]
     return ["", "notes:", *notes] if notes else []
 
 

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime, timedelta, timezone
 
 from .._messages import printable
+from .._records.token_kinds import NON_PADDING, WITH_PADDING
 
 UNKNOWN = "—"
 AT_LEAST = "≥"
 LEVELS = "▁▂▃▄▅▆▇█"
 
 _ENERGY_UNITS = (("GJ", 1e9), ("MJ", 1e6), ("kJ", 1e3))
+_TOKEN_KINDS: dict[str | None, str] = {NON_PADDING: "without padding", WITH_PADDING: "with padding"}
 _MOST_DECIMALS = 7  # below this a figure is shorter with an exponent
 _LAST_DATE_S = 2.5e11  # datetime ends with the year 9999
 _MOST_PLAIN = 1e15  # above this a float no longer holds every digit
@@ -39,6 +41,11 @@ def significant(value: float, digits: int = 3) -> str:
 def significant_decimals(value: float, digits: int) -> int:
     """Returns how many decimals show so many significant digits of a number."""
     return max(0, digits - 1 - math.floor(math.log10(abs(float(f"{value:.{digits}g}"))))) if value else 0
+
+
+def rounded(value: float | None) -> float | None:
+    """Rounds a figure that may be tiny, such as a token's joules, to six significant digits for JSON."""
+    return None if value is None else float(f"{value:.6g}")
 
 
 def fixed(value: float, decimals: int, sign: str = "") -> str:
@@ -187,6 +194,11 @@ def listed(names: Sequence[str], most: int = 4) -> str:
     """Joins names as a sentence does: a, b and 3 more."""
     shown = [*names[:most], f"{len(names) - most} more"] if len(names) > most else names
     return f"{', '.join(shown[:-1])} and {shown[-1]}" if len(shown) > 1 else "".join(shown)
+
+
+def token_kind(kind: str | None) -> str:
+    """Says in two words which tokens were counted."""
+    return _TOKEN_KINDS.get(kind, "as recorded")
 
 
 def or_unknown(text: str | None) -> str:

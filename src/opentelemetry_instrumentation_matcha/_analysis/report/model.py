@@ -42,8 +42,8 @@ class Report:
         self.warmup_j = sum(process.warmup_j for process in processes)
 
         total = RunTotal(records.launches)
-        self.tariff = _first_known(given, *(process.tariff for process in processes), default)
-        priced = [(_first_known(given, one.tariff, self.tariff), total.counted_j.get(one)) for one in processes]
+        self.tariff = Tariff.first_known(given, *(process.tariff for process in processes), default)
+        priced = [(Tariff.first_known(given, one.tariff, self.tariff), total.counted_j.get(one)) for one in processes]
         self.cost = known_sum(tariff.cost(joules) for tariff, joules in priced)
         self.co2_g = known_sum(tariff.co2_g(joules) for tariff, joules in priced)
 
@@ -74,7 +74,3 @@ def build_reports(runs: Sequence[Run], given: Tariff, default: Tariff) -> list[R
     return [
         Report(name, summary, run, given, default) for (name, summary), run in zip(summaries.items(), runs, strict=True)
     ]
-
-
-def _first_known(*tariffs: Tariff) -> Tariff:
-    return Tariff(*(next((one for one in factors if one is not None), None) for factors in zip(*tariffs, strict=True)))

@@ -10,7 +10,17 @@ from datetime import datetime, timezone
 from ..._messages import counted
 from ..._monitor.snapshot import Gpu, Run, Snapshot
 from ..document import FAINT, STRONG, Line, Span
-from ..figures import clock_time, compact_memory, fixed_energy, or_unknown, percent
+from ..figures import (
+    clock_time,
+    compact_memory,
+    energy,
+    fixed_energy,
+    or_unknown,
+    percent,
+    rounded,
+    significant,
+    token_kind,
+)
 from . import panels
 from .panels import BANNER, WARNING, fit, joined
 
@@ -112,7 +122,21 @@ def _run(run: Run | None) -> list[Line]:
         parts.append([Span(or_unknown(run.problem), WARNING)])
     if run.run_id:
         parts.append([Span(f"run {or_unknown(run.run_id)}", FAINT)])
-    return [joined(parts, " · ", FAINT)]
+    return [joined(line, " · ", FAINT) for line in (parts, _work(run)) if line]
+
+
+def _work(run: Run) -> list[Line]:
+    """Give the step's energy and throughput per token and per sample, which have a line of their own."""
+    parts: list[Line] = []
+    for unit, joules, per_s, remark in (
+        ("token", run.energy_per_token_j, run.tokens_per_s, f" {token_kind(run.token_kind)}"),
+        ("sample", run.energy_per_sample_j, run.samples_per_s, ""),
+    ):
+        if joules:
+            parts.append([Span(f"{energy(joules)}/{unit}", f"bold {panels.STEP}"), Span(remark, FAINT)])
+        if per_s:
+            parts.append([Span(f"{significant(per_s)} {unit}s/s")])
+    return parts
 
 
 def _alerts(snapshot: Snapshot, banner_width: int = 0) -> list[Line]:
@@ -154,9 +178,15 @@ def snapshot_json(snapshot: Snapshot) -> str:
         "problem": snapshot.problem,
         "gpus": [_gpu_json(gpu) for gpu in snapshot.gpus],
         "host": _tidy(snapshot.host._asdict()) or None,
-        "run": run and _tidy({**run._asdict(), "train_metrics": dict(run.train_metrics) or None, "gpu_keys": None}),
+        "run": run and _run_json(run),
     }
     return json.dumps(_tidy(fields), separators=(",", ":"))
+
+
+def _run_json(run: Run) -> dict[str, object]:
+    small = {"energy_per_token_j": run.energy_per_token_j, "energy_per_sample_j": run.energy_per_sample_j}
+    fields = _tidy({**run._asdict(), "train_metrics": dict(run.train_metrics) or None, "gpu_keys": None})
+    return fields | {name: rounded(joules) for name, joules in small.items() if joules}
 
 
 def _gpu_json(gpu: Gpu) -> dict[str, object]:

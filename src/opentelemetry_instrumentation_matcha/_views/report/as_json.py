@@ -11,6 +11,7 @@ from ..._analysis.report.model import Report
 from ..._analysis.report.parts import Part
 from ..._analysis.report.spans import CoveringSpan
 from ..diff import run_fields, tidy
+from ..figures import rounded
 from .findings import describe
 
 _MOST_LISTED = 100  # of spans, of outliers, and of kernels
@@ -26,8 +27,8 @@ def _report(report: Report) -> dict[str, object]:
     return {
         "command": report.command,
         "exit_code": report.exit_code,
-        "cost": _significant(report.cost),
-        "co2_g": _significant(report.co2_g),
+        "cost": rounded(report.cost),
+        "co2_g": rounded(report.co2_g),
         "findings": [_finding(finding, report) for finding in report.findings],
         "parts": list(map(_part, report.parts)),
         "spans": list(map(_covering_span, report.covering_spans[:_MOST_LISTED])),
@@ -84,10 +85,10 @@ def _gpu(gpu: Gpu) -> dict[str, object]:
         "name": gpu.name,
         "ranks": gpu.ranks,
         "energy_j": tidy(gpu.energy_j),
-        "working_power_w": _significant(gpu.power_w),
+        "working_power_w": rounded(gpu.power_w),
         "deviation_pct": None if gpu.deviation is None else round(100 * gpu.deviation, 1) + 0.0,
-        "peak_power_w": _significant(gpu.peak_power_w),
-        "utilization": _significant(gpu.readings.utilization),
+        "peak_power_w": rounded(gpu.peak_power_w),
+        "utilization": rounded(gpu.readings.utilization),
         "max_temperature_c": gpu.readings.max_temperature_c,
     }
 
@@ -122,7 +123,3 @@ def _profile(kernels: Kernels) -> dict[str, object]:
             for name, kernel in list(kernels.by_name.items())[:_MOST_LISTED]
         ],
     }
-
-
-def _significant(value: float | None) -> float | None:
-    return None if value is None else float(f"{value:.6g}")

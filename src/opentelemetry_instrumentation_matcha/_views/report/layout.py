@@ -7,12 +7,14 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..._analysis.comparison import Change
+from ..._analysis.process import WORK_UNITS
 from ..._analysis.report.findings import Finding
 from ..._analysis.report.kernels import Kernels
 from ..._analysis.report.model import Report
+from ..._analysis.units import Unit, choose_unit, throughput
 from ..._messages import counted
 from .. import figures
-from ..caveats import caveats, ending
+from ..caveats import caveats, describe_tokens, ending, unit_caveats
 from ..document import (
     ALARM,
     FAINT,
@@ -209,9 +211,13 @@ def _all_clear(words: str) -> Block:
     return Group(Paragraph(words, GOOD, "h3"), element="div.finding.clear")
 
 
+def _sentence(caveat: str) -> str:
+    return f"{caveat[0].upper()}{caveat[1:]}."
+
+
 def _notes(report: Report) -> Iterator[str]:
     run = report.run
-    yield from (f"{caveat[0].upper()}{caveat[1:]}." for caveat in caveats(run))
+    yield from map(_sentence, caveats(run))
     if report.is_shared:
         yield "Other jobs used these GPUs too, and a sensor covers the whole card."
     if not run.steps.total_steps:
@@ -241,6 +247,10 @@ def _totals(report: Report) -> Iterator[tuple[str, str, str]]:
             run.energy_per_step_j
         )
         yield "Per step", per_step, AT_LEAST * run.lacks_steps + counted(run.steps.total_steps, "step") + pace
+    for unit, work in run.work.items():
+        pace = f"{figures.significant(work.per_s)} {unit}s/s" if work.per_s else ""
+        remark = ", ".join(filter(None, [pace, describe_tokens(run) if unit == "token" else ""]))
+        yield f"Per {unit}", figures.energy(work.energy_per_unit_j), remark
     if report.cost is not None:
         yield "Cost", bound + figures.money(report.cost), f"at {tariff.price_per_kwh:g} per kWh{pue}"
     if report.co2_g is not None:
@@ -310,36 +320,43 @@ def _covering_spans(report: Report) -> Block | None:
 
 def _comparison(reports: Sequence[Report], name_width: int) -> Block:
     highest_j = max(report.run.total_energy_j or 0.0 for report in reports)
-    rows, changes = [], [_change(reports[0], report) for report in reports]
+    choice = choose_unit([report.run for report in reports])
+    rows, changes = [], [_change(reports[0], report, choice.unit) for report in reports]
+    # There is room for one unit of work: that of the change, else the finest that any run has.
+    units = [unit for unit in WORK_UNITS if any(unit in report.run.work for report in reports)]
+    unit = next((unit for unit in units if unit == choice.unit), units[0] if units else "token")
     for position, (report, change) in enumerate(zip(reports, changes, strict=True)):
         totals = {label: value for label, value, _ in _totals(report)}
         loss, joules = report.main_loss.y, report.run.total_energy_j
         cells = [
             clip(report.name, name_width),
-            *(totals.get(label, UNKNOWN) for label in ("Energy", "Duration", "Mean power", "Per step")),
+            *(totals.get(label, UNKNOWN) for label in ("Energy", "Duration", "Mean power", "Per step", f"Per {unit}")),
+            figures.significant(pace) if (pace := throughput(report.run, unit)) else UNKNOWN,
             change,
             figures.significant(loss[-1], 4) if loss else UNKNOWN,
             *(totals.get(label, UNKNOWN) for label in ("Cost", "Carbon")),
         ]
         rows.append(Row(cells, joules and joules / highest_j, colour=run_colour(position)))
+    of_work = [f"per {unit}", f"{unit}s/s"]
     table = Table(
-        ["", "energy", "duration", "power", "per step", "change", "last loss", "cost", "carbon"],
+        ["", "energy", "duration", "power", "per step", *of_work, "change", "last loss", "cost", "carbon"],
         rows,
-        optional=("carbon", "per step", "last loss", "cost"),
+        optional=("carbon", "per step", "last loss", "cost", "power", *reversed(of_work)),
         bar_after="energy",
         bars_in_terminal=True,
     )
-    caption = "" if set(changes) == {UNKNOWN} else "The change is per step, against the first run."
+    caption = "" if set(changes) == {UNKNOWN} else f"The change is per {choice.unit}, against the first run."
     if any(change.endswith("~") for change in changes):
         caption += " ~ is within noise, or has too few steps."
-    return Section("Totals", table.without_unknown(), Caption(caption))
+    notes = map(_sentence, unit_caveats([report.run for report in reports], choice))
+    return Section("Totals", table.without_unknown(), Caption(" ".join([caption, *notes]).strip()))
 
 
-def _change(baseline: Report, report: Report) -> str:
-    change = Change.between(baseline.run, report.run)
-    if report is baseline or change.energy_per_step_pct is None:
+def _change(baseline: Report, report: Report, unit: Unit) -> str:
+    change = Change.between(baseline.run, report.run, unit)
+    if report is baseline or change.pct is None:
         return UNKNOWN
-    return figures.change(change.energy_per_step_pct) + ("" if change.stands_out else "~")
+    return figures.change(change.pct) + ("" if change.stands_out else "~")
 
 
 # GPUs, steps and kernels
