@@ -122,7 +122,7 @@ class _WatchedDevice:
 
     def __init__(self, sensor: Sensor, interval_s: float, clock: Clock, *, is_late: bool) -> None:
         self.energy_until = self._began = clock.now()
-        self._sensor = sensor
+        self._sensor, self._pauses = sensor, clock.pauses
         self._account = DeviceAccount(sensor, self._began)
         self._has_gap = is_late
         self._details = Details()
@@ -144,7 +144,7 @@ class _WatchedDevice:
         if sampler.supported:
             is_silent = sensor.is_silent(now, GAP_S)
         else:
-            is_silent = now - max(sampler.status_at, self._began) > _STATUS_LIFE_S
+            is_silent = max(sampler.status_at, self._began) < self._pauses.ago(_STATUS_LIFE_S, now)
         problem: Problem | None = "lost" if sensor.is_lost() else "no answer" if is_silent else None
         self._has_gap |= bool(problem) and sampler.supported
         return Gpu(

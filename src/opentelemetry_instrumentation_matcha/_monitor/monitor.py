@@ -119,7 +119,7 @@ class Monitor:
         return dataclasses.replace(snapshot, gpus=gpus, peak_power_w=peak_w, history=history, second=second)
 
     def _is_ready(self, gpus: list[Gpu], now: float) -> bool:
-        if self._due or now > self._began + _DRIVER_WAIT_S:
+        if self._due or self._began < self._clock.pauses.ago(_DRIVER_WAIT_S, now):
             return True
         if self._follower and not self._follower.has_read:
             return False
