@@ -19,6 +19,7 @@ import pytest
 from opentelemetry.exporter.otlp.proto.common.metrics_encoder import encode_metrics
 from opentelemetry.exporter.otlp.proto.common.trace_encoder import encode_spans
 
+import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha import _files
 from opentelemetry_instrumentation_matcha._upload import channel, spans
 from opentelemetry_instrumentation_matcha._upload.cursor import next_mark
@@ -193,6 +194,33 @@ def test_an_upload_looks_like_the_live_run(make_bench, upload, got, path, monkey
         ours, theirs = (sorted((p.value, p.count) for p in side.last_points(name)) for side in (got, live))
         assert theirs
         assert ours == [(pytest.approx(value, rel=1e-4), count) for value, count in theirs]
+
+
+def test_an_upload_has_the_work_of_the_live_run(bench, upload, got, path):
+    with bench.running(output=path):
+        for tokens in (1000, 0, 3000, 2000):
+            with bench.tracer.start_as_current_span("step"):
+                matcha.record(tokens=tokens, samples=4)
+                bench.span("forward", 0.5, 500)
+    upload(path)
+    with FlakyReceiver() as live:
+        live.take_traces(encode_spans(bench.spans()).SerializeToString())
+        live.shutdown()
+    (run,), (twin,) = live.spans("train.run"), got.spans("train.run")
+    assert (run.attributes["matcha.tokens"], run.attributes["matcha.samples"]) == (6000, 16)
+    for name in ("energy_per_token_j", "energy_per_sample_j", "tokens_per_s", "samples_per_s"):
+        assert twin.attributes.pop(f"matcha.{name}") == pytest.approx(run.attributes.pop(f"matcha.{name}"), rel=1e-5)
+    assert_same_spans(got.all_spans, live.all_spans)
+    assert [got.last_points(f"matcha.train.{name}")[0].value for name in ("tokens", "samples")] == [6000, 16]
+
+
+def test_each_step_says_which_tokens_it_counted(upload, got, path):
+    records, kinds = a_run(3), ["non_padding", "with_padding", None]
+    for step, kind in zip((one for one in records if one["type"] == "step"), kinds, strict=True):
+        step.update(tokens=10, token_kind=kind)
+    records[-1].update(total_tokens=30, token_kind="with_padding")
+    upload(write(path, records))
+    assert [span.attributes.get("matcha.token_kind") for span in got.all_spans] == [*kinds, "with_padding"]
 
 
 def test_an_upload_looks_like_the_live_wrapped_run(jobs, upload, got, path):

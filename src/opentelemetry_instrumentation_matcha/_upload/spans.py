@@ -32,12 +32,12 @@ _FLAGS = SpanFlags.SPAN_FLAGS_CONTEXT_HAS_IS_REMOTE_MASK  # as the SDK's exporte
 _READINGS = (
     *(names.CPU_ENERGY_J, names.DRAM_ENERGY_J),
     *(names.ENERGY_J, names.AVG_POWER_W, names.PEAK_POWER_W, names.ENERGY_ERROR_J),
-    *(names.ENERGY_PER_STEP_J, names.ENERGY_PER_TOKEN_J),
+    *(names.ENERGY_PER_STEP_J, names.ENERGY_PER_TOKEN_J, names.ENERGY_PER_SAMPLE_J),
 )
 
 # All that `_describe_period` reads from a record, but for its GPUs and which of its figures are absent.
 _described_fields = operator.attrgetter(
-    *("name", "kind", "role", "scope", "step_gap", "step_source", "warmup"),
+    *("name", "kind", "role", "scope", "step_gap", "step_source", "warmup", "token_kind"),
     *("shared", "incomplete", "covers_cpu", "attribution", "energy_source"),
 )
 
@@ -98,6 +98,13 @@ class SpanBatch:
             names.COST: record.cost,
             names.CO2_G: record.co2_g,
             names.ENDED_BY: record.ended_by,
+            names.TOKENS: int64(record.total_tokens),
+            names.ENERGY_PER_TOKEN_J: record.energy_per_token_j,
+            names.TOKENS_PER_S: record.tokens_per_s,
+            names.TOKEN_KIND: record.token_kind,
+            names.SAMPLES: record.total_train_samples,
+            names.ENERGY_PER_SAMPLE_J: record.energy_per_sample_j,
+            names.SAMPLES_PER_S: record.samples_per_s,
         }
         ids = (process.owns_run and process.run_span) or event.ids or process.derive_ids("run")
         identity = span_identity(*ids, event.parent_id or process.run_parent_id, event.start_ns, event.end_ns)
@@ -137,6 +144,7 @@ def _describe_period(process: Process, record: PeriodRecord) -> bytes:
             names.STEP_COUNT: record.step_count,
             names.STEP_SOURCE: source,
             names.WARMUP: record.warmup or None,
+            names.TOKEN_KIND: record.token_kind,
         }
     else:
         stands_alone = record.scope is None and record.parent_span_id is None
@@ -190,11 +198,15 @@ def _figures(record: PeriodRecord | SessionEndRecord, energy_j: float | None, *s
 
 def _step_figures(record: StepRecord, count: int) -> bytes:
     energy_j, step, tokens = record.energy_j or 0.0, int64(record.step), int64(record.tokens)
-    figures = _figures(record, energy_j, energy_j / count, tokens and energy_j / tokens)
+    samples = record.samples
+    shares_j = energy_j / count, tokens and energy_j / tokens, samples and energy_j / samples
+    figures = _figures(record, energy_j, *shares_j)
     if step is not None:
         figures += span_integer(names.STEP, step)
     if tokens is not None:
         figures += span_integer(names.TOKENS, tokens)
+    if samples is not None:
+        figures += span_integer(names.SAMPLES, samples)
     if record.train_metrics:
         figures += span_doubles(record.train_metrics, names.TRAIN_METRIC_PREFIX)
     return figures
