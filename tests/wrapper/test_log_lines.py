@@ -94,6 +94,7 @@ UNTOUCHABLE_STEPS = [
     ("Epoch 1/9 ━━━╸━━━━━━ 27/60 0:00:12 • 0:00:38 7.85it/s v_num: 0.000 loss: 0.5", 27, {"loss": 0.5}),
     ("469/469 - 3s - 6ms/step - loss: 0.25 - val_loss: 0.5", 469, {"loss": 0.25, "val_loss": 0.5}),
     (" 27/469 [>.............] - ETA: 1:03 - loss: 0.25", 27, {"loss": 0.25}),
+    ("Training on dataset:  45%|████▌     | 27/60 [00:03<00:04,  7.85it/s]", 27, {}),
 ]
 LABELS_OF_DATA = [
     *("part-train.csv", "train-00000-of-00002", "train_v2.tar.gz", "data/train", "train/cats", "Train set"),

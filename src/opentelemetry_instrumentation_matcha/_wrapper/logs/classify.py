@@ -343,7 +343,7 @@ _NAMES_DATA = re.compile(
     r"""train(?:ing)? (?: [\w-]{0,64} (?:\.[a-z]|/(?!val|eval|step|iter))
       | [\ _-] (?:data|sets?\b|split|files?\b|shard|[0-9]{5}-of
                  |corpus|images|examples|samples|features|texts?\b|tokenizer|bpe) )
-    | /train | steps?\.[a-z] | \b(?:dataset|tokeni[sz]ation|extraction|conversion)\b
+    | /train | steps?\.[a-z] | (?<!\ on\ )(?<!\ on\ the\ ) \b(?:dataset|tokeni[sz]ation|extraction|conversion)\b
     | \b(?:(?:down|pre)?load|map|filter|tokeni[sz]e|encode|extract|read|parse|(?:pre-?)?process|prep(?:are)?
       |(?:pre)?fetch|convert|cache|build|scan|copy|write|pack|shuffle|resize|embed)(?:\b|_train)""",
     re.VERBOSE | re.ASCII,
