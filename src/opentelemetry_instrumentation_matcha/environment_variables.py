@@ -57,3 +57,6 @@ OTEL_PYTHON_MATCHA_KERNELS = "OTEL_PYTHON_MATCHA_KERNELS"
 
 OTEL_PYTHON_MATCHA_FLUSH_ON_SIGTERM = "OTEL_PYTHON_MATCHA_FLUSH_ON_SIGTERM"
 """Whether a process with no handler for SIGTERM saves and exports its run before it dies. Default: ``true``."""
+
+OTEL_PYTHON_MATCHA_TRACKERS = "OTEL_PYTHON_MATCHA_TRACKERS"
+"""The trackers in whose open run to log energy: ``mlflow``, ``wandb``, ``tensorboard``. Default: none."""

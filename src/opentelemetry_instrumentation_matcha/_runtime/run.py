@@ -36,6 +36,7 @@ from .settings import Settings
 from .sigterm import sigterm
 
 if TYPE_CHECKING:
+    from .._outputs.trackers.output import TrackersOutput
     from .kernel_capture import KernelCapture
 
 _USUAL_INTERVAL_MS = 100  # usematcha's default, which the run file gives where none was asked for
@@ -101,6 +102,7 @@ class Run:
             self._tell_owner_of_steps()
         if settings.summary:
             self.pipeline.outputs.append(SummaryOutput(process, command, clock, settings.tariff))
+        self._trackers = self._log_to_trackers() if settings.trackers and not process.is_wrapper else None
         if settings.flush_on_sigterm and isinstance(clock, SystemClock) and not process.is_wrapper:
             meter.on_start.append(lambda: providers.watch_sigterm(clock, self.save_before_death))
 
@@ -169,6 +171,8 @@ class Run:
         """Stop in a forked child, and leave all that was under way to the parent."""
         self.meter.abandon()
         self.span_queue.abandon()
+        if self._trackers:
+            self._trackers.abandon()
         self._job_work.abandon()
 
     def _finish(self, exit_code: int | None, ended_by: str | None) -> RunTotals | None:
@@ -203,6 +207,15 @@ class Run:
 
             return KernelCapture(self)
         return None
+
+    def _log_to_trackers(self) -> TrackersOutput:
+        from .._outputs.trackers.output import TrackersOutput
+        from .._steps.latest import LatestStep
+
+        settings, latest = self.settings, LatestStep(self.tracker, self.optimizer_steps)
+        trackers = TrackersOutput(settings.trackers, self.process, self.meter, latest.number, settings.tariff)
+        self.pipeline.outputs.append(trackers)
+        return trackers
 
     def _is_worth_reporting(self, totals: RunTotals) -> bool:
         if self.process.role is Role.DESCENDANT:

@@ -14,11 +14,13 @@ from typing import Any, NamedTuple
 from .._devices.backends import BACKENDS
 from .._energy.tariff import Tariff
 from .._log import warn_once
+from .._outputs.trackers import TRACKERS
 
 LEAST_INTERVAL_MS = 10  # no sensor moves faster
 
 _PREFIX = "OTEL_PYTHON_MATCHA_"
 _USEMATCHA_VARIABLES = {"backend": "MATCHA_BACKEND", "run_id": "MATCHA_RUN_ID"}
+_TRACKER_SPELLINGS = {"w&b": "wandb", "tb": "tensorboard", "tensorboardx": "tensorboard"}
 _MOST_GPU_INDEX = 999  # so that a mistyped range cannot fill memory
 _MOST_LABELS, _MOST_TEXT = 32, 256  # every span and metric point carries them
 _DECIMAL_COMMA = re.compile(r"0,[0-9]+|[0-9]+,[0-9]{1,2}")  # 1,200 could be either
@@ -55,6 +57,7 @@ class Settings:
     pue: float | None = None
     kernels: KernelSteps | None = None
     flush_on_sigterm: bool = True
+    trackers: tuple[str, ...] = ()
     read_interval_s: float = math.inf  # set by the commands alone
 
     @property
@@ -185,6 +188,13 @@ def _kernels(raw: object) -> KernelSteps | None:
     return plan
 
 
+def _trackers(raw: object) -> tuple[str, ...]:
+    names = [item.lower() for item in _items(raw, separators=r"[],;\s()[]")]
+    if names in (["none"], ["false"], ["off"], ["0"]):
+        return ()
+    return tuple(dict.fromkeys(_one_of(TRACKERS)(_TRACKER_SPELLINGS.get(name, name)) for name in names))
+
+
 def _short_text(raw: object) -> str:
     if len(text := _text(raw)) > _MOST_TEXT:
         raise ValueError(f"the limit is {_MOST_TEXT} characters")
@@ -254,4 +264,5 @@ _PARSERS: dict[str, tuple[Callable[[object], object], str]] = {
     "pue": (_number(1, 10), "no overhead"),
     "kernels": (_kernels, "false"),
     "flush_on_sigterm": (_flag, "true"),
+    "trackers": (_trackers, "none"),
 }
