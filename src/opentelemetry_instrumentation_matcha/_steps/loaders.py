@@ -201,11 +201,11 @@ def _has_ranks() -> bool:
     return rank_and_ranks()[1] != 1
 
 
-def _place_of(frame: FrameType | None) -> tuple[int, int] | None:
+def _place_of(frame: FrameType | None) -> object:
     """Tell apart the places that take batches. The hook of PHASES may stand between."""
     while frame and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
-    return (id(frame), frame.f_lasti) if frame else None
+    return (id(frame), frame.f_code, frame.f_lasti) if frame else None
 
 
 def _call(function: Callable[..., Any], *args: object) -> Any:

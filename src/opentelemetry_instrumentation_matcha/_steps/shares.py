@@ -67,8 +67,14 @@ def share_under_accelerate(loader: Any) -> Share | None:
     state = sys.modules["accelerate.state"].AcceleratorState._shared_state
     if getattr(state.get("parallelism_config"), "sp_size", 1) > 1:  # each batch is spread over several steps
         return None
-    mesh = getattr(loader, "torch_device_mesh", None)
+    parts: list[Any] = [getattr(loader, name, None) for name in ("batch_sampler", "sampler", "dataset")]
+    shards = [each.num_processes for each in parts if hasattr(each, "num_processes")]
+    if (replicas := max(shards, default=1)) > 1:
+        return None if ranks is None or ranks % replicas else Share(ranks // replicas, rank % (ranks // replicas))
+    mesh = state.get("ds_device_mesh", state.get("device_mesh"))
     sizes = dict(zip(mesh.mesh_dim_names, mesh.shape, strict=True)) if mesh else {}
     sharing = sizes.get("tp", 1) * sizes.get("cp", 1)
-    replicas = getattr(getattr(loader, "batch_sampler", None), "num_processes", 1)
-    return Share(sharing, rank % sharing) if replicas == 1 or replicas * sharing == ranks else None
+    # A stream, and a dispatcher's batches, are divided in ways that leave no such mark.
+    is_stream = isinstance(parts[2], sys.modules["torch.utils.data"].IterableDataset)
+    is_divided = state.get("num_processes") == ranks and (shards or is_stream or hasattr(loader, "slice_fn"))
+    return Share(sharing, rank % sharing) if is_divided or sharing == ranks else share_of_sampler(parts[0])

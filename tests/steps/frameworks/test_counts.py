@@ -146,6 +146,20 @@ def test_accelerates_batches_are_counted_before_they_reach_a_device_that_cannot_
     assert (work_of(bench), kinds_of(bench)) == (IN_FOURS, {"non_padding"})
 
 
+@pytest.mark.parametrize(("replicas", "expected"), [(2, [(16 // 2, 1), (14 // 2, 1)]), (1, [(None, None)] * 4)])
+def test_a_rank_takes_its_share_of_what_accelerate_gives_its_neighbours_too(bench, monkeypatch, replicas, expected):
+    from accelerate.data_loader import prepare_data_loader
+
+    data = torch.utils.data.DataLoader(ROWS, 3, collate_fn=pad)
+    prepared = prepare_data_loader(data, num_processes=replicas, process_index=0)
+    for name, value in {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 4}.items():
+        monkeypatch.setenv(name, str(value))
+    with bench.running():
+        for _ in prepared:
+            bench.span("step", 0.1)
+    assert work_of(bench) == expected
+
+
 @pytest.fixture
 def trl_trainer(bench, tmp_path):
     trl, datasets, tokenizers = map(pytest.importorskip, ("trl", "datasets", "tokenizers"))

@@ -38,17 +38,18 @@ def test_the_manuals_fine_tunes_have_exact_counts_and_the_right_verdict(jobs, mo
     for setting, _, _, *script in runs:
         done = jobs.run(INSTRUMENT, jobs.python, *script, **dict([setting.split("=")]))
         assert "matcha:" not in done.stderr
-        host.draw(300)  # so that no other load on this machine can turn the verdict round
+        host.draw(200)  # so that no other load on this machine can turn the verdict round
 
     # GPT-2 makes 2, 3, 1 and 6 tokens of the subjects, and 2, 4, 3 and 9 of the endings.
-    lengths = [subject + ending for subject in (2, 3, 1, 6) for ending in (2, 4, 3, 9)] * 3
-    for file, samples in ("small.jsonl", 10), ("large.jsonl", 40):
+    lengths = [subject + ending for subject in (2, 3, 1, 6) for ending in (2, 4, 3, 9)] * 13
+    for file, size in ("small.jsonl", 2), ("large.jsonl", 4):
         steps, (end,) = records_in(jobs.folder / file, "step"), records_in(jobs.folder / file, "session_end")
-        assert [(step["samples"], step["token_kind"]) for step in steps] == [(samples // 5, "non_padding")] * 5
-        assert sum(step["tokens"] for step in steps) == end["total_tokens"] == sum(lengths[:samples])
+        assert {(step["samples"] / step["step_gap"], step["token_kind"]) for step in steps} == {(size, "non_padding")}
+        assert sum(step["tokens"] for step in steps) == end["total_tokens"] == sum(lengths[: 52 * size])
 
-    assert "per token" in jobs.run(MATCHA, *diff[1:]).stdout
-    assert "per token" in jobs.run(MATCHA, "diff", "large.jsonl", "small.jsonl", "--fail-above", "5%", status=1).stdout
+    assert "change per token: -" in jobs.run(MATCHA, *diff[1:]).stdout
+    reverse = jobs.run(MATCHA, "diff", "large.jsonl", "small.jsonl", "--fail-above", "5%", status=1)
+    assert "change per token: +" in reverse.stdout
 
 
 @pytest.mark.parametrize(("sampler", "samples"), [("data.DistributedSampler(rows)", 20), ("None", None)])
@@ -82,15 +83,15 @@ def test_ranks_that_share_a_batch_under_accelerate_count_it_once(jobs):
     jobs.with_gpus(300, 200)
     source = """
         import time, torch
-        from accelerate import Accelerator, data_loader
+        from accelerate import Accelerator
         from torch.distributed.device_mesh import init_device_mesh
 
-        Accelerator(cpu=True)
+        accelerator = Accelerator(cpu=True)
         rows = [{"input_ids": torch.ones(5), "attention_mask": torch.arange(5) < 3}] * 6
         optimizer = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)])
-        for mesh in "tp", "dp_shard":
-            mesh = init_device_mesh("cpu", (2,), mesh_dim_names=(mesh,))
-            for batch in data_loader.prepare_data_loader(torch.utils.data.DataLoader(rows, 3), torch_device_mesh=mesh):
+        for layout in "tp", "dp_shard":
+            accelerator.state.device_mesh = init_device_mesh("cpu", (2,), mesh_dim_names=(layout,))
+            for batch in accelerator.prepare(torch.utils.data.DataLoader(rows, 3)):
                 time.sleep(0.05)
                 weight.sum().backward()
                 optimizer.step()
