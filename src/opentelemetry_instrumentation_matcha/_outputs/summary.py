@@ -53,11 +53,13 @@ class Summary:
                 self._launch = f"{process.run_id} {launch_id(os.environ)} {script}"
                 self._task = clock.repeat("summary", self._add_up)  # now, since Python 3.12 starts no thread at exit
 
-    def own_line(self, totals: RunTotals, work: WorkTotals) -> str | None:
+    def own_line(self, totals: RunTotals, work: WorkTotals = NO_WORK) -> str | None:
         """Return this process's line, or None if no energy is known."""
         return summary_line(totals, work, f" rank:{self._place.rank}" if self._place else "")
 
-    def total_lines(self, totals: RunTotals | None, work: WorkTotals, *, is_worth_reporting: bool = True) -> list[str]:
+    def total_lines(
+        self, totals: RunTotals | None, work: WorkTotals = NO_WORK, *, is_worth_reporting: bool = True
+    ) -> list[str]:
         """Give the other ranks what this one reports for the run, and return the totals that were waiting for it."""
         if not (self._task and self._place):
             return []

@@ -226,7 +226,7 @@ class SessionRun(Output):
             self._file.add_values(logged)
 
     def finish(self, run: MeasuredRun | None) -> None:
-        self._conclude()
+        self._conclude(run.ended_by if run else None)
 
     def _leave_run(self) -> None:
         if not shared_runtime.release_if_last(self.runtime):
@@ -315,7 +315,7 @@ class SessionRun(Output):
                 f"this process's run has already begun, so the session's {', '.join(ignored)} is ignored",
             )
 
-    def _conclude(self) -> SessionResult:
+    def _conclude(self, ended_by: str | None = None) -> SessionResult:
         if self.result:
             return self.result
         totals, steps = self._account.totals, self._steps
@@ -348,7 +348,8 @@ class SessionRun(Output):
         result = dataclasses.replace(result, energy_per_step_j=steps.energy_per_step_j, **self.work.fields())
         self.result = result
         if self._file and not self._meter.is_abandoned:
-            self._file.finish(MeasuredRun(totals, self._meter.wall.unix_ns(measurement.end)) if totals else None)
+            end_ns = self._meter.wall.unix_ns(measurement.end)
+            self._file.finish(MeasuredRun(totals, end_ns, ended_by=ended_by) if totals else None)
         self._run.pipeline.outputs.remove(self)
         self.tracker.followers.remove(self._found)
         self._meter.remove_scope(self.scope)

@@ -124,9 +124,11 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
         train = self.model.train_function
         if backend() not in ("torch", "jax") or rank_and_ranks()[1] != 1 or _jax_processes() > 1:
             return
+        # Now, since on JAX a look at `self.model` during a step gives the model back arrays that are about to be freed.
+        is_stack = backend() == "jax" and _STACKS_BATCHES and self.model.steps_per_execution > 1
 
         def counted(batch: object) -> object:
-            self._count(batch)
+            self._count(batch, is_stack=is_stack)
             return batch
 
         @patches.wrap(self.model, "train_function")
@@ -136,10 +138,10 @@ class KerasLoopCallback(LoopCallback, Callback):  # type: ignore[misc]
             return train(*state, list(each) if isinstance(batches, list) else each)
 
     @guarded
-    def _count(self, batch: Any) -> None:
+    def _count(self, batch: Any, *, is_stack: bool) -> None:
         if type(batch).__name__ == "PartialBatchList":  # the end of an epoch, with too few batches to stack
             self._fed += (work_in(each, _MASKS) for each in batch)
-        elif backend() == "jax" and _STACKS_BATCHES and self.model.steps_per_execution > 1:
+        elif is_stack:
             count, shapes = len(tree.flatten(batch)[0]), tree.map_structure(_one_of_stack, batch)
             self._fed += [work_in(shapes, _MASKS)] * count
         else:
