@@ -14,6 +14,7 @@ from opentelemetry_instrumentation_matcha._meter.accounts import RunTotals
 from opentelemetry_instrumentation_matcha._meter.clock import SystemClock
 from opentelemetry_instrumentation_matcha._meter.window import GpuUse, Measurement
 from opentelemetry_instrumentation_matcha._outputs import summary
+from opentelemetry_instrumentation_matcha._outputs.work import NO_WORK, Work
 
 
 def used(gpu, joules):
@@ -32,13 +33,14 @@ def end(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(summary, "_ADDING_WAIT_S", 60)
 
-    def end(rank, totals, tasks=4, step=0, output=None, script="train.py"):
+    def end(rank, totals, tasks=4, step=0, output=None, script="train.py", samples=None):
         slurm = {"JOB_ID": 7, "STEP_ID": step, "NTASKS": tasks, "PROCID": rank, "LOCALID": rank % 2}
         for name, value in (slurm | {"NODEID": rank // 2, "STEP_TASKS_PER_NODE": "2(x2)"}).items():
             monkeypatch.setenv(f"SLURM_{name}", str(value))
         monkeypatch.setattr("socket.gethostname", lambda: f"n{rank // 2}")
         process = JobProcess("run", Role.SIBLING, os.getppid(), output=output)
-        lines = summary.Summary(process, ["python", script], SystemClock(), Tariff()).total_lines(totals)
+        work = NO_WORK.plus(Work(samples=samples), 1, totals.measurement, is_warmup=False) if samples else NO_WORK
+        lines = summary.Summary(process, ["python", script], SystemClock(), Tariff()).total_lines(totals, work)
         return [line[len("matcha_energy ") : line.index(" (")] + line.partition("samples:100")[2] for line in lines]
 
     return end
@@ -53,6 +55,20 @@ def test_the_last_rank_of_a_host_and_of_the_job_give_their_totals(end, tmp_path)
         ["gpus:2x H100 total:201J scope:host host:n0 ranks:2", "gpus:4x H100 total:406J scope:job ranks:4"],
     ]
     assert [path.name for path in tmp_path.rglob("*")] == ["runs"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "samples", "fields"),
+    [
+        (1, 30, " energy_per_sample:5.00J samples_per_s:4.00"),
+        (0, 30, " energy_per_sample:2.50J samples_per_s:4.00"),
+        (1, None, ""),
+    ],
+    ids=["a GPU each", "one GPU", "one has no count"],
+)
+def test_the_ranks_work_adds_up_and_ends_the_line(end, gpu, samples, fields):
+    end(0, used(0, 100), samples=10)
+    assert end(1, used(gpu, 100), samples=samples)[0].endswith(f"ranks:2{fields}")
 
 
 @pytest.mark.parametrize("output", [None, "{}/run.jsonl", "{}/disk-of-n{}/", "/proc/unwritable/"])

@@ -43,7 +43,7 @@ RANK = f"""
                 with span(phase):
                     due += share * {STEP_S}  # so that a busy machine does not change the mean
                     time.sleep(max(0, due - time.monotonic()))
-            matcha.record(tokens={TOKENS}, loss=2 + int(os.environ["RANK"]))
+            matcha.record(tokens={TOKENS}, samples={TOKENS // 10}, loss=2 + int(os.environ["RANK"]))
 """
 
 
@@ -124,8 +124,8 @@ def truth(run_j):
         "Energy by phase": phases,
         "Energy per token": {RUN: near(step_j / (2 * TOKENS), 0.2)},
         "Tokens per second": {RUN: near(2 * TOKENS / STEP_S, 0.2)},
-        "Energy per sample": {},
-        "Samples per second": {},
+        "Energy per sample": {RUN: near(step_j / (2 * TOKENS / 10), 0.2)},
+        "Samples per second": {RUN: near(2 * TOKENS / 10 / STEP_S, 0.2)},
         "Loss": {RUN: 2.5},
         "Power by GPU": by_gpu({index: near(WATTS[index], 0.1) for index in range(3)}),
         "Utilisation": by_gpu({0: near(0.9, 1e-9), 1: near(0.9, 1e-9), 2: 0}),

@@ -83,6 +83,17 @@ def test_everything_is_saved_and_the_job_still_dies_of_it(jobs, meanwhile):
     assert_saved(jobs, 10)
 
 
+def test_a_sessions_own_file_says_so_too(jobs):
+    source = """
+    import opentelemetry_instrumentation_matcha as matcha
+
+    with matcha.session(output="own.jsonl"):
+        steps(3); ready(); time.sleep(600)
+    """
+    terminated(jobs, source)
+    assert jobs.records("session_end", "own.jsonl")[0]["ended_by"] == "SIGTERM"
+
+
 def test_a_second_sigterm_cuts_nothing_short(jobs):
     """Slurm sends one to every process, and torchrun then sends its ranks another."""
     terminated(jobs, "steps(10); ready()\nwhile True: as_if_from_outside(); time.sleep(0.005)")

@@ -32,4 +32,4 @@ class LatestStep:
 
     def _follow(self) -> None:
         self._rounds = self._optimizer.rounds_so_far()
-        self._tracker.followers.append(self)  # type: ignore[arg-type]
+        self._tracker.followers.append(self)

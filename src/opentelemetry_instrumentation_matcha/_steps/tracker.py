@@ -32,6 +32,7 @@ from .values import SAMPLES, TOKENS, ValueLog
 
 if TYPE_CHECKING:
     from .found import FoundSteps
+    from .latest import LatestStep
     from .loop import Loop
 
 # Putting a step in the histograms takes the GIL from the job for some 20 µs, so a sustained flood is thinned.
@@ -93,7 +94,7 @@ class StepTracker:
         self.on_interruption: Callable[[], object] = bool  # of the optimizer's steps, by another source
         self.on_step_end: Callable[[float, int, int], None] | None = None
         """Called on the training thread with the time, number and count of any steps but the optimizer's."""
-        self.followers: list[FoundSteps] = []
+        self.followers: list[FoundSteps | LatestStep] = []
         """One for each session. They are told of every step, on the training thread."""
         self._pipeline = pipeline
         self._has_phases = has_phases

@@ -105,6 +105,15 @@ def test_a_decoders_tokens_count_too(bench, trainer, has_decoder_inputs):
     assert work_of(bench) == [(tokens + 2 * samples, samples) for tokens, samples in IN_FOURS]
 
 
+def test_prompts_that_are_loaded_for_several_steps_are_no_steps_samples(bench, trainer):
+    with bench.running():
+        made = trainer(max_steps=2)
+        prompts = torch.utils.data.DataLoader(ROWS * 4, 4, collate_fn=lambda rows: {"prompts": rows})
+        made.get_train_dataloader = lambda: made.accelerator.prepare(prompts)  # as GRPOTrainer does
+        made.train()
+    assert work_of(bench) == [(None, None)] * 2
+
+
 def test_a_callback_alone_has_each_steps_work(bench, trainer, capsys):
     seen, callback = [], matcha.callbacks.StepEnergyCallback()
 
