@@ -136,11 +136,11 @@ def test_the_loaders_entry_points_are_listed():
     assert "matcha" in {entry.name for entry in sdk.loader_entry_points("opentelemetry_instrumentor")}
 
 
-def test_the_sdks_configurator_takes_our_version(monkeypatch):
+def test_the_sdks_configurator_takes_our_version_and_resource(monkeypatch):
     given = []
     monkeypatch.setattr("opentelemetry.sdk._configuration._initialize_components", lambda **each: given.append(each))
-    sdk.configure_sdk("1.0")
-    assert given == [{"auto_instrumentation_version": "1.0"}]
+    sdk.configure_sdk("1.0", {"slurm.job.user": "ada"})
+    assert given == [{"auto_instrumentation_version": "1.0", "resource_attributes": {"slurm.job.user": "ada"}}]
 
 
 @pytest.mark.parametrize("kind", [OTLPSpanExporter, GrpcSpanExporter])
