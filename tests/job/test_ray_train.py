@@ -8,7 +8,7 @@ from collections import Counter
 
 import pytest
 
-from support.jobs import INSTRUMENT, records_in
+from support.jobs import INSTRUMENT, free_port, records_in
 from support.nvml import uuid
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs Ray")
@@ -22,12 +22,15 @@ OFFLINE = {
 ON_A_BUSY_MACHINE = {
     "RAY_worker_niceness": "0",
     "RAY_agent_register_timeout_ms": "120000",
+    "RAY_worker_register_timeout_seconds": "200",
     "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "200",
 }
 DRIVER = """
 import os, pathlib, time
 import ray, ray.train
 from opentelemetry import trace
+from ray import _raylet
+from ray._private.node import Node
 
 def steps(count):
     for _ in range(count):
@@ -44,13 +47,18 @@ def fit(train):
 
 def start_ray():
     # That server asks three clouds' metadata addresses who they are, even with the dashboard and the statistics off.
-    ray._private.node.Node.start_api_server = lambda *args, **kwargs: None
-    for is_last_try in False, False, True:
-        try:
-            return ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False, object_store_memory=80 * 2**20)
-        except Exception as error:  # its limits on the time to start are fixed, and too short for a busy machine
-            if is_last_try or "timed out during startup" not in str(error):
-                raise
+    Node.start_api_server = lambda *args, **kwargs: None
+    Node.start_monitor = Node.start_log_monitor = lambda self: None  # costly to start, and no worker needs them
+    Node.start_raylet = start_raylet
+    ray.init("local", num_cpus=1, num_gpus=2, include_dashboard=False, object_store_memory=80 * 2**20)
+
+def start_raylet(node, *args, start=Node.start_raylet, **kwargs):
+    # It gives up unless its agents tell it their ports within 15 s, which is too short for a busy machine.
+    node._ray_params.runtime_env_agent_port = agent_port = int(os.environ["AGENT_PORT"])
+    unserved = dict.fromkeys(["METRICS_AGENT", "METRICS_EXPORT", "DASHBOARD_AGENT_LISTEN"], -1)
+    for name, port in (unserved | {"RUNTIME_ENV_AGENT": agent_port}).items():
+        _raylet.persist_port(node.get_session_dir_path(), node.node_id, getattr(_raylet, f"{name}_PORT_NAME"), port)
+    start(node, *args, **kwargs)
 
 HERE = os.getcwd()
 """
@@ -62,6 +70,7 @@ def drive(jobs):
     with tempfile.TemporaryDirectory() as folder:  # not under pytest's, which can be too long for a socket
         jobs.env |= OFFLINE | ON_A_BUSY_MACHINE | {"RAY_TMPDIR": folder, "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2"}
         jobs.env["RAY_API_SERVER_ADDRESS"] = jobs.got.endpoint  # which refuses at once, where Ray would wait 40 s
+        jobs.env["AGENT_PORT"] = str(free_port())
 
         def drive(source, launcher=(INSTRUMENT,), **env):
             script = jobs.script(DRIVER + textwrap.dedent(source))
