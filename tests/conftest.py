@@ -19,7 +19,9 @@ settings.load_profile("seeded")
 
 # Before any framework is imported. Nothing is downloaded, and nothing reports home.
 os.environ.update(KERAS_BACKEND="torch", HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", DS_ACCELERATOR="cpu")
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true")  # DeepSpeed imports MLflow
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each job would compile the package again
+sys.dont_write_bytecode = False  # and each worker the tests
 gc.set_threshold(50_000)  # at the usual 700, full collections keep walking through all of PyTorch
 
 _JOB_PREFIXES = (
@@ -27,14 +29,15 @@ _JOB_PREFIXES = (
     *("SLURM_", "OMPI_", "PMI", "PALS_", "TORCHELASTIC_", "KUBERNETES_", "K8S_", "POD_", "MY_POD_"),
 )
 # Groups and folders of real jobs start first, so that no worker is left to finish a long one alone.
-_FIRST = ("torch-jobs", "job/", "runtime/", "project/", "frameworks", "kernels/", "wrapper/", "upload/", "monitor/")
+# Those that load the frameworks or start Ray are kept apart, so that they neither starve nor compile the same modules.
+_FIRST = ("framework-jobs", "runtime/", "torch-jobs", "project/", "frameworks", "wrapper/", "job/", "kernels/")
 
 
 def _group_of(item):
     """Tests that share something costly go to one worker: a server, the frameworks or their module's fixtures."""
-    if "preloaded_frameworks" in item.fixturenames:
-        return "torch-jobs"
     folder = item.path.parent.name
+    if "preloaded_frameworks" in item.fixturenames:  # too many for one worker, so there are two servers
+        return "framework-jobs" if folder == "frameworks" else "torch-jobs"
     return folder if folder == "frameworks" else f"{folder}/{item.path.stem}"
 
 

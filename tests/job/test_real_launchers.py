@@ -99,12 +99,14 @@ def test_accelerate_with_a_config_file(jobs):
 def test_deepspeed_with_a_hostfile(jobs):
     """Like ssh, the stand-in for pdsh passes on no variable."""
     gpus = jobs.with_gpus(150, 600)
-    shared = {name: value for name, value in jobs.env.items() if name.startswith(("OTEL_", "DS_", "HF_", "OMP_"))}
+    prefixes = ("OTEL_", "DS_", "HF_", "OMP_", "MLFLOW_")
+    shared = {name: value for name, value in jobs.env.items() if name.startswith(prefixes)}
     lines = [f"{name}={value}\n" for name, value in (shared | gpus.environment()).items()]
     (jobs.folder / ".deepspeed_env").write_text("".join(lines))
     (jobs.folder / "hostfile").write_text("127.0.0.1 slots=1\n127.0.0.2 slots=1\n")
-    pdsh = """shift 5
-        for n in 0 1; do env -i PATH="$PATH" CUDA_VISIBLE_DEVICES=$n sh -c "$(echo "$*" | sed s/%n/$n/)" & done
+    pdsh = f"""shift 5
+        launch=$(echo "$*" | sed 's|{sys.executable} -u -m|{jobs.python} -u -m|')
+        for n in 0 1; do env -i PATH="$PATH" CUDA_VISIBLE_DEVICES=$n sh -c "$(echo "$launch" | sed s/%n/$n/)" & done
         wait"""
     program(jobs.folder / "pdsh", pdsh)
     flags = ["--hostfile=hostfile", "--no_ssh_check", "--master_addr=127.0.0.1"]

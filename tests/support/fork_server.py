@@ -1,7 +1,7 @@
 """Stands in for the `python` command, and runs each script in a fork of a server that has imported its libraries.
 
     python fork_server.py serve SOCKET MODULE...
-    python -IS fork_server.py run SOCKET [-u] SCRIPT ARGUMENT...
+    python -IS fork_server.py run SOCKET [-u] {SCRIPT | -m MODULE} ARGUMENT...
 
 The script gets the command's streams, folder, environment and signals, and `opentelemetry-instrument` reaches it in
 the usual way, through `sitecustomize`. But its parent is not the command's, and with PyTorch loaded its interpreter is
@@ -115,8 +115,12 @@ def _run_script(streams, arguments, environment, folder):
     sys.modules.pop("sitecustomize", None)
     if importlib.util.find_spec("sitecustomize"):
         importlib.import_module("sitecustomize")
-    sys.path.insert(0, os.path.realpath(sys.argv[0]).rpartition(os.sep)[0])
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    if sys.argv[0] == "-m":
+        sys.path.insert(0, folder)
+        runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+    else:
+        sys.path.insert(0, os.path.realpath(sys.argv[0]).rpartition(os.sep)[0])
+        runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def _exit_at_once(status):

@@ -29,6 +29,8 @@ FRAMEWORKS = (
     "accelerate",
     "pandas",
     "jax",
+    "scipy.signal",  # most of what importing Lightning or Keras costs
+    "scipy.ndimage",
 )
 _SERVER = Path(__file__).with_name("fork_server.py")
 
