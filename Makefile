@@ -38,6 +38,8 @@ benchmark: $(READY) .venv-peers/.ready
 	$(BIN)/python benchmarks/log_parser.py
 	$(BIN)/python benchmarks/reader.py
 	$(BIN)/python benchmarks/upload.py
+	$(BIN)/python benchmarks/flood.py
+	$(BIN)/python benchmarks/usage.py
 	$(BIN)/python benchmarks/monitor.py
 	$(BIN)/python benchmarks/report.py
 	$(BIN)/python benchmarks/noise.py
