@@ -324,7 +324,7 @@ def test_stored_factors_are_used_and_a_partial_cost_is_never_shown(rows, usage, 
     columns = "energy_kwh", "cost", "co2_g"
     assert rows("--by", "run", columns=columns) == [("a", 1.0, 0.3, 150.0), ("b", 1.0, None, None)]
     assert rows(columns=columns) == [(2.0, None, None)]
-    assert "give --price-per-kwh" in usage().out
+    assert "give --price-per-kwh" in " ".join(usage().out.split())
     assert rows("--price-per-kwh", "$1", columns=columns) == [(2.0, 2.5, None)]
 
 

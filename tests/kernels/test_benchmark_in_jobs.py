@@ -7,6 +7,7 @@ import sys
 import types
 
 import pytest
+from opentelemetry_instrumentation_matcha._steps.work import UNKNOWN
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._runtime.benchmark.measuring import wait_for_devices
@@ -41,7 +42,7 @@ def test_the_steps_of_a_run_around_it_are_untouched(bench, source):
     def step():
         kernel(bench, 0.1)()
         if loop:
-            loop.end_step(next(numbers), 1, {})
+            loop.end_step(next(numbers), 1, {}, UNKNOWN)
         else:
             run.optimizer_steps.updated(bench)
 

@@ -9,6 +9,7 @@ import types
 from importlib.util import find_spec
 
 import pytest
+from opentelemetry_instrumentation_matcha._steps.work import UNKNOWN
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._meter import cuda_events
@@ -578,7 +579,7 @@ def test_a_long_evaluation_that_is_told_of_only_at_its_end_has_its_energy(bench,
     with bench.running():
         loop = Loop(shared_runtime.current().run.tracker, StepSource.HUGGING_FACE, 0)
         cuda.launch("step", 0.5, 600)
-        loop.end_step(1, 1, {})
+        loop.end_step(1, 1, {}, UNKNOWN)
         cuda.launch("eval", 25, 400)
         cuda.wait()
         loop.end_pause("train.eval")

@@ -8,6 +8,7 @@ import signal
 from bisect import bisect_right
 
 import pytest
+from opentelemetry_instrumentation_matcha._steps.work import UNKNOWN
 
 from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from opentelemetry_instrumentation_matcha._semconv import StepSource
@@ -91,7 +92,7 @@ def test_with_steps_that_wait_to_share_a_span(bench, path, source):
         loop = Loop(runtime.run.tracker, StepSource.LIGHTNING, 0) if source == "framework" else None
         for number in range(1, 200):
             bench.work(0.007)
-            loop.end_step(number, 1, {}) if loop else runtime.run.optimizer_steps.updated(bench)
+            loop.end_step(number, 1, {}, UNKNOWN) if loop else runtime.run.optimizer_steps.updated(bench)
             ends.append(bench.clock.time_ns())
         bench.work(6)
         killer.check()
