@@ -7,9 +7,9 @@ import sys
 import types
 
 import pytest
-from opentelemetry_instrumentation_matcha._steps.work import UNKNOWN
 
 import opentelemetry_instrumentation_matcha as matcha
+from opentelemetry_instrumentation_matcha._outputs.work import UNKNOWN
 from opentelemetry_instrumentation_matcha._runtime.benchmark.measuring import wait_for_devices
 from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from opentelemetry_instrumentation_matcha._semconv import StepSource

@@ -9,10 +9,10 @@ import types
 from importlib.util import find_spec
 
 import pytest
-from opentelemetry_instrumentation_matcha._steps.work import UNKNOWN
 
 import opentelemetry_instrumentation_matcha as matcha
 from opentelemetry_instrumentation_matcha._meter import cuda_events
+from opentelemetry_instrumentation_matcha._outputs.work import UNKNOWN
 from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from opentelemetry_instrumentation_matcha._semconv import StepSource
 from opentelemetry_instrumentation_matcha._steps.loop import Loop

@@ -8,8 +8,8 @@ import signal
 from bisect import bisect_right
 
 import pytest
-from opentelemetry_instrumentation_matcha._steps.work import UNKNOWN
 
+from opentelemetry_instrumentation_matcha._outputs.work import UNKNOWN
 from opentelemetry_instrumentation_matcha._runtime.runtime import shared_runtime
 from opentelemetry_instrumentation_matcha._semconv import StepSource
 from opentelemetry_instrumentation_matcha._steps.loop import Loop
