@@ -114,6 +114,7 @@ def test_the_same_job_twice_is_within_the_noise_in_any_unit(diff, files, per):
             [0.166667, 75, None, None],
         ),
         (lambda: Recording().steps(3, 10, tokens=100).step(None, 3.0, tokens=900).end(), [0.1, 200, None, None]),
+        (lambda: Recording().step(9, tokens=9).step(None, tokens=3).step(9, tokens=9).end(), [1, 7, None, None]),
         (lambda: Recording().step(10, tokens=-5).step(10, tokens=10**400).end(), [None] * 4),
     ],
 )

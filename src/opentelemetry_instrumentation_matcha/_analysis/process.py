@@ -266,9 +266,11 @@ class Process:
             self.warmup_j += record.energy_j or 0.0
 
     def _add_metrics(self, values: Mapping[str, float], record: StepRecord | MetricRecord) -> None:
+        if self._followed:
+            for name in values:
+                if search_form(name) == self._followed:
+                    self.courses[name].add(values[name], record)
         for name, value in values.items():
-            if self._followed and search_form(name) == self._followed:
-                self.courses[name].add(value, record)
             if not math.isfinite(value):  # as when a loss diverges; it has no place in a median or a chart
                 continue
             self.metrics[name].append(value)

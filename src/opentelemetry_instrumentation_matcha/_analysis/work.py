@@ -81,8 +81,11 @@ def _add_stretch(work: Work, unit: WorkUnit, stretch: Stretch, series: StepSerie
     work.timed += timed
     work.total += timed + sum(rank.steps.warmup_work[unit] for rank in stretch.ranks)
     work.seconds += sum(itertools.compress(lead.seconds, is_counted))
-    measured = array("d", map(amounts.__getitem__, stretch.rows))
-    is_kept = bytes(map(math.isfinite, measured))
+    rows = stretch.rows
+    if rows and rows[-1] - rows[0] == len(rows) - 1:  # as is usual, and far faster
+        measured, is_kept = amounts[rows[0] : rows[-1] + 1], is_counted[rows[0] : rows[-1] + 1]
+    else:
+        measured, is_kept = array("d", map(amounts.__getitem__, rows)), bytes(map(is_counted.__getitem__, rows))
     work.amounts += _kept(measured, is_kept)
     work.counts += _kept(series.counts[entries], is_kept)
     work.energy_j += _kept(series.energy_j[entries], is_kept)
