@@ -275,7 +275,7 @@ def _span_record(span: MeasuredSpan, ids: SpanIds, rank: int | None) -> model.Re
 def _end_record(run: MeasuredRun, ids: SpanIds, steps: StepTotals) -> model.Record:
     measurement, tariff = run.totals.measurement, run.totals.tariff
     joules = measurement.energy_j
-    work = steps.work.fields()
+    work = run.work.fields()
     work |= {name: _significant(figure) for name, figure in work.items() if isinstance(figure, float)}
     return model.SessionEndRecord(
         total_energy_j=_joules(joules),

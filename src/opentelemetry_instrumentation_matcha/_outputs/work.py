@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from .._meter.window import Measurement
-
-NON_PADDING, WITH_PADDING = "non_padding", "with_padding"
+from .._records.token_kinds import kind_of_all
 
 
 class Work(NamedTuple):
@@ -25,7 +24,7 @@ class Work(NamedTuple):
         tokens, samples, kinds = zip(*parts, strict=True)
         if None in tokens:
             return cls(None, None if None in samples else sum(samples))
-        return cls(sum(tokens), None if None in samples else sum(samples), _kind_of_all(kinds))
+        return cls(sum(tokens), None if None in samples else sum(samples), kind_of_all(kinds))
 
     def or_else(self, other: Work) -> Work:
         """Take from another count of the same work what this one lacks."""
@@ -102,7 +101,7 @@ class WorkTotals(NamedTuple):
         """Add up ranks that stepped side by side. A unit that any of them did not count is unknown."""
         gpus = [rank.gpus for rank in ranks]
         tokens = _side_by_side([rank.tokens for rank in ranks], gpus)
-        kind = None if tokens.total is None else _kind_of_all(rank.token_kind for rank in ranks)
+        kind = None if tokens.total is None else kind_of_all(rank.token_kind for rank in ranks)
         return cls(tokens, _side_by_side([rank.samples for rank in ranks], gpus), kind, frozenset().union(*gpus))
 
     def fields(self) -> dict[str, Any]:
@@ -118,7 +117,7 @@ class WorkTotals(NamedTuple):
         }
 
     def _kind_with(self, kind: str | None) -> str | None:
-        return kind if self.tokens.total is None else _kind_of_all((self.token_kind, kind))
+        return kind if self.tokens.total is None else kind_of_all((self.token_kind, kind))
 
 
 NO_WORK = WorkTotals()
@@ -127,11 +126,6 @@ NO_WORK = WorkTotals()
 def per_unit(joules: float | None, units: int | None) -> float | None:
     """Return the energy for each token or sample, if both are known."""
     return joules / units if joules is not None and units else None
-
-
-def _kind_of_all(kinds: Iterable[str | None]) -> str | None:
-    found = set(kinds)
-    return WITH_PADDING if WITH_PADDING in found else NON_PADDING if found == {NON_PADDING} else None
 
 
 def _in_turn(first: UnitTotals, second: UnitTotals) -> UnitTotals:

@@ -349,7 +349,7 @@ class SessionRun(Output):
         self.result = result
         if self._file and not self._meter.is_abandoned:
             end_ns = self._meter.wall.unix_ns(measurement.end)
-            self._file.finish(MeasuredRun(totals, end_ns, ended_by=ended_by) if totals else None)
+            self._file.finish(MeasuredRun(totals, end_ns, ended_by=ended_by, work=steps.work) if totals else None)
         self._run.pipeline.outputs.remove(self)
         self.tracker.followers.remove(self._found)
         self._meter.remove_scope(self.scope)

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .._outputs.work import NON_PADDING, UNKNOWN, WITH_PADDING, Work
+from .._outputs.work import UNKNOWN, Work
+from .._records.token_kinds import NON_PADDING, WITH_PADDING
 
 # How the keys of token ids end, and those of their masks. Outside Keras, a padding mask usually marks the padding.
 HUGGING_FACE, KERAS_HUB = {"input_ids": "attention_mask"}, {"token_ids": "padding_mask"}

@@ -9,8 +9,9 @@ from typing import Any
 from transformers.trainer_callback import CallbackHandler, DefaultFlowCallback, TrainerCallback
 
 from ..._log import Contained
-from ..._outputs.work import NON_PADDING, UNKNOWN, WITH_PADDING, Work
+from ..._outputs.work import UNKNOWN, Work
 from ..._patches import Patches
+from ..._records.token_kinds import NON_PADDING, WITH_PADDING
 from ..._semconv import CHECKPOINT_SPAN, EVAL_SPAN, StepSource
 from ..feed import Feeding
 from ..shares import Share, share_under_accelerate
