@@ -72,6 +72,7 @@ def test_torchrun_reports_the_work_of_all_its_ranks(jobs, sampler, samples):
     done = jobs.run(INSTRUMENT, *jobs.torchrun("--nproc-per-node=2"), jobs.script(source), **settings)
     (run,) = (span.attributes for span in jobs.got.spans("train.run"))
     assert run.get("matcha.samples") == (sum(totals_by_rank(jobs, "samples")) or None) == samples
+    assert [end.get("total_train_samples") for end in jobs.records("session_end")] == [samples]
     assert ("energy_per_sample:" in done.stderr) == bool(samples)
     if samples:
         joules = sum(step["energy_j"] for step in jobs.records("step") if not step.get("warmup"))
