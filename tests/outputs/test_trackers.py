@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+from itertools import pairwise
 
 import pytest
 
@@ -146,6 +148,15 @@ def test_a_clients_run_goes_to_that_clients_store(bench, mlflow, train, tmp_path
         assert steps_of(in_mlflow(client, run_id)[STEP_J]) == [1, 2, 3]
 
 
+def test_a_score_that_is_logged_afterwards_leaves_the_totals_alone(bench, mlflow, train):
+    with bench.running(trackers="mlflow"):
+        with mlflow.start_run() as run:
+            train(range(3))
+        mlflow.MlflowClient().log_metric(run.info.run_id, "accuracy", 1)
+        bench.work(1)
+    assert mlflow.stored(run)[TOTAL_J] == [(3, near(1500))]
+
+
 def test_a_job_with_no_run_gets_one_warning_and_no_run(bench, mlflow, train, warnings):
     with bench.running(trackers="mlflow,wandb"):
         train(range(10))
@@ -213,39 +224,56 @@ def test_writers_that_a_sweep_never_closes_each_get_their_own(bench, train, writ
         assert in_tensorboard(tmp_path / str(watts))[TOTAL_J] == [(7, near(8 * watts))]
 
 
-@pytest.mark.parametrize("gives_steps", [True, False])
-def test_wandb_keeps_the_jobs_rows_as_they_were(bench, wandb, train, tmp_path, gives_steps):
-    with bench.running(trackers="wandb"):
-        run = wandb.init()
-        train(range(10), lambda step: wandb.log({"loss": step}, step=step if gives_steps else None))
-        assert run.summary[STEP_J] == near(500)
-        wandb.finish()
-
-    stored = in_wandb(tmp_path)
-    assert [(row["_step"], row["loss"], ours(row)) for row in stored.rows[:10]] == [(n, n, []) for n in range(10)]
-    assert [(row["matcha/step"], row[STEP_J]) for row in stored.rows[10:]] == [(n, near(500)) for n in range(10)]
-    assert stored.axes[STEP_J] == "matcha/step"
-    assert stored.summary[TOTAL_J] == near(5000)
+def test_at_the_exit_one_wait_serves_every_tracker(bench, mlflow, train, tmp_path, monkeypatch):
+    with bench.running(trackers="mlflow,tensorboard"), mlflow.start_run() as run:
+        writer = pytest.importorskip("tensorboardX").SummaryWriter(str(tmp_path / "board"))
+        train(range(3))
+        with monkeypatch.context() as exiting:
+            exiting.setattr(threading.main_thread(), "is_alive", bool)
+            writer.close()
+        assert mlflow.stored(run)[TOTAL_J] == [(3, near(1500))]
 
 
-def test_a_long_wandb_run_has_fewer_rows_that_cover_all_of_it(bench, wandb, train, tmp_path):
+def charted(rows, name=STEP_J):
+    return [(row["matcha/step"], row[name]) for row in rows if name in row]
+
+
+def losses(rows):
+    return [(row["_step"], row["loss"]) for row in rows if "loss" in row]
+
+
+def test_wandbs_chart_is_live_and_has_each_step(bench, wandb, train, tmp_path):
     with bench.running(trackers="wandb"), wandb.init():
-        train(range(1100), seconds=0.03)
-    rows = in_wandb(tmp_path).rows
-    assert [row["matcha/step"] for row in rows] == list(range(4, 1101, 4))
-    assert sum(4 * row[STEP_J] for row in rows) == near(1100 * 15)
+        train(range(20), lambda step: wandb.log({"loss": step}))
 
-
-def test_a_wandb_run_that_may_be_resumed_keeps_its_step(bench, wandb, train, tmp_path, warnings):
-    with bench.running(trackers="wandb"):
-        wandb.init()
-        train(range(5), lambda step: wandb.log({"loss": step}, step=step))
-        wandb.finish(exit_code=1)
     stored = in_wandb(tmp_path)
+    assert losses(stored.rows) == [(n, n) for n in range(20)]
+    assert charted(stored.rows) == [(n, near(500)) for n in range(20)]
+    assert len(charted(stored.rows[:20])) > 3
+    assert stored.axes[STEP_J] == "matcha/step"
+    assert stored.summary[TOTAL_J] == near(10_000)
+
+
+def test_fast_steps_share_wandb_rows_that_cover_all_of_them(bench, wandb, train, tmp_path):
+    with bench.running(trackers="wandb"), wandb.init():
+        train(range(600), lambda step: step % 50 or wandb.log({"loss": 1}), seconds=0.1)
+    points = charted(in_wandb(tmp_path).rows)
+    assert len(points) < 500
+    assert sum(joules * (step - last) for (last, _), (step, joules) in pairwise([(0, 0), *points])) == near(600 * 50)
+    assert points[-1][0] == 600
+
+
+@pytest.mark.parametrize("commit", [None, True])
+def test_a_job_that_gives_wandb_its_steps_can_be_resumed_at_the_next(bench, wandb, train, tmp_path, warnings, commit):
+    with bench.running(trackers="wandb"), wandb.init():
+        train(range(12), lambda step: wandb.log({"loss": step, "_timestamp": step}, step=step, commit=commit))
+
+    stored = in_wandb(tmp_path)
+    assert [(row["_step"], row["loss"], row["_timestamp"]) for row in stored.rows] == [(n, n, n) for n in range(12)]
+    assert charted(stored.rows)[-1:] == ([] if commit else [(11, near(500))])
+    assert stored.summary["matcha/steps_to_11"]["nrows"] >= 11 - len(charted(stored.rows[:-1]))
+    assert stored.summary[TOTAL_J] == near(6000)
     assert warnings() == []
-    assert [row["_step"] for row in stored.rows] == list(range(5))
-    assert stored.summary["matcha/steps_to_4"]["nrows"] == 5
-    assert stored.summary[TOTAL_J] == near(2500)
 
 
 @pytest.mark.parametrize("has_callback", [False, True])
@@ -270,7 +298,7 @@ def test_the_hugging_face_trainer(bench, mlflow, wandb, tmp_path, monkeypatch, h
     in_flow, in_board = mlflow.stored(mlflow.last_active_run()), in_tensorboard(tmp_path / "board")
     rows, expected = in_wandb(tmp_path).rows, [(step, near(500 / 8)) for step in range(1, 7)]
     assert in_flow["matcha/energy_per_sample_j"] == expected == in_board["matcha/energy_per_sample_j"]
-    assert [(row["matcha/step"], row["matcha/energy_per_sample_j"]) for row in rows[-6:]] == expected
+    assert charted(rows, "matcha/energy_per_sample_j") == expected
     assert in_flow[TOTAL_J] == [(6, near(3000))] == in_board[TOTAL_J]
     assert steps_of(in_flow[STEP_J])[:6] == [1, 2, 3, 4, 5, 6]  # once each, whoever logged them
     assert (STEP_J in in_board, f"train/{STEP_J}" in in_board) == (not has_callback, has_callback)

@@ -64,7 +64,7 @@ class LastExports:
             self._notices.close()
         self.run_file = self._notices = None
         self._began = math.inf
-        self._spent_s = 0.0
+        self._spent_s = self._earlier_s = 0.0
         self._has_ended = False
         self._is_told_to_stop: Callable[[], bool] = bool
         self._known_dead: set[str] = set()
@@ -113,6 +113,10 @@ class LastExports:
                     if now - float(sent_at) < _NOTICE_LIFE_S:
                         self._known_dead.update(routes)
 
+    def count_wait(self, seconds: float) -> None:
+        """Take from the budget a wait of ours in an exit handler that ran before it began."""
+        self._earlier_s += seconds
+
     def needing_room(self, processors: Sequence[object]) -> Sequence[object]:
         """Return the processors that drop what finds their queue full. At the exit, those that we watch keep it."""
         return processors if self._began == math.inf else [each for each in processors if not self._watch_of(each)]
@@ -123,7 +127,7 @@ class LastExports:
             self.begin()
             if self._has_ended:
                 return
-            self._spent_s = min(_ran_s(self._began), _MOST_FOR_SETTLING_S)
+            self._spent_s = min(self._earlier_s + _ran_s(self._began), _MOST_FOR_SETTLING_S)
             self._last_call = _LastCall(self._end)
             for watch in self._watches:
                 if thread := watch.parts.thread():
@@ -135,7 +139,7 @@ class LastExports:
         self._is_told_to_stop = is_told_to_stop
         self._has_ended, began, calls = True, time.monotonic(), []
         with interrupts.ignored(), _exiting:
-            self._spent_s = min(_ran_s(self._began), _MOST_FOR_SETTLING_S)
+            self._spent_s = min(self._earlier_s + _ran_s(self._began), _MOST_FOR_SETTLING_S)
             for provider, signal in list(self._providers.items()):
                 for processor in _sdk_internals.processors_of(provider, signal) or [provider]:
                     if watch := self._watch_of(processor):  # which may be stuck on a lock that it inherited

@@ -213,7 +213,9 @@ class Run:
         from .._steps.latest import LatestStep
 
         settings, latest = self.settings, LatestStep(self.tracker, self.optimizer_steps)
-        trackers = TrackersOutput(settings.trackers, self.process, self.meter, latest.number, settings.tariff)
+        trackers = TrackersOutput(
+            settings.trackers, self.process, self.meter, latest.number, settings.tariff, last_exports.count_wait
+        )
         self.pipeline.outputs.append(trackers)
         return trackers
 

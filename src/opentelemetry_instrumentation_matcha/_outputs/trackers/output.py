@@ -38,15 +38,26 @@ StepCount = Callable[[], int]
 
 
 class TrackersOutput(Output):
-    """The trackers that the TRACKERS setting names. Each is hooked now, or whenever the job imports it."""
+    """The trackers that the TRACKERS setting names. Each is hooked now, or whenever the job imports it.
+
+    Args:
+        waited_at_exit: Takes the seconds for which a tracker's own exit handler has waited for us.
+    """
 
     def __init__(
-        self, names: Sequence[str], process: JobProcess, meter: Meter, count: StepCount, tariff: Tariff
+        self,
+        names: Sequence[str],
+        process: JobProcess,
+        meter: Meter,
+        count: StepCount,
+        tariff: Tariff,
+        waited_at_exit: Callable[[float], None],
     ) -> None:
         self._meter = meter
+        self._waited_at_exit = waited_at_exit
         self._patches = Patches()
         self._has_steps = False
-        self._trackers = [_Tracker(name, process, meter, count, tariff) for name in names]
+        self._trackers = [_Tracker(name, process, meter, count, tariff, self._close) for name in names]
         for tracker in self._trackers:
             importlib.import_module(f".{tracker.name}", __package__).watch(tracker, self._patches)
             tracker.may_start_meter = True
@@ -62,9 +73,7 @@ class TrackersOutput(Output):
                 tracker.add_steps(span)
 
     def finish(self, run: MeasuredRun | None) -> None:
-        is_exiting = not threading.main_thread().is_alive()
-        has_failed = run is None or run.ended_by is not None or (is_exiting and hasattr(sys, "last_value"))
-        ending = Ending.INTERRUPTED if has_failed else Ending.FINISHED if is_exiting else Ending.STILL_OPEN
+        ending = Ending.INTERRUPTED if run is None or run.ended_by else _ending_at_exit() or Ending.STILL_OPEN
         # A driver that has hung has used up the time that we may add to the exit.
         began = self._meter.clock.now() if run else self._meter.run.end
         for tracker in self._trackers:
@@ -80,11 +89,37 @@ class TrackersOutput(Output):
                 "while it trained; matcha starts none",
             )
 
+    def _close(self, tracker: _Tracker, key: Hashable, ending: Ending) -> None:
+        """Close a run. At the exit, close all: each tracker has a handler, and their waits must not add up."""
+        meter, began, at_exit = self._meter, self._meter.clock.now(), _ending_at_exit()
+        runs = [(tracker, key, ending)]
+        if at_exit:
+            runs += [(each, other, at_exit) for each in self._trackers for other in each.keys()]  # noqa: SIM118
+        meter.wait_for_gpu()  # the last steps may still be queued there
+        end = meter.clock.now()
+        meter.flush(_SETTLING_WAIT_S)  # first, so that the totals have every step
+        for each, other, why in runs:
+            each.close(other, end, why)
+        meter.flush(max(end + _SETTLING_WAIT_S - meter.clock.now(), 0))
+        since = meter.clock.now()
+        for each in self._trackers if at_exit else [tracker]:
+            each.writer.wait(since=since)
+        if at_exit:
+            self._waited_at_exit(meter.clock.now() - began)
+
 
 class _Tracker:
     """The job's runs in one tracker. It is the `JobRuns` that the tracker's hooks tell."""
 
-    def __init__(self, name: str, process: JobProcess, meter: Meter, count: StepCount, tariff: Tariff) -> None:
+    def __init__(
+        self,
+        name: str,
+        process: JobProcess,
+        meter: Meter,
+        count: StepCount,
+        tariff: Tariff,
+        close_and_wait: Callable[[_Tracker, Hashable, Ending], None],
+    ) -> None:
         self.name = name
         self.choose: Choice = lambda runs, current: runs[-1]
         self.writer = Writer(name, meter)
@@ -94,6 +129,7 @@ class _Tracker:
         self._meter = meter
         self._count = count
         self._tariff = tariff
+        self._close_and_wait = close_and_wait
         self._open: dict[Hashable, _Followed] = {}  # until the job closes them
         self._measured: list[_Followed] = []  # until their totals are settled
         self._current: _Followed | None = None
@@ -115,7 +151,7 @@ class _Tracker:
         if key in self._open or self._meter.closed or not _is_first_rank(self._meter):
             return
         if len(self._open) >= _MOST_OPEN:
-            self._end(self._open.pop(self.keys()[0]), self._meter.clock.now())
+            self.close(self.keys()[0], self._meter.clock.now(), Ending.STILL_OPEN)
         followed = _Followed(run, self._meter.clock.now(), self._count(), self._add_totals)
         followed.parent = self._open.get(run.parent)
         self._open[key] = followed
@@ -134,19 +170,17 @@ class _Tracker:
                 followed.numbering.observe(next(iter(names), ""), int(step), self._count())
 
     def closing(self, key: Hashable, ending: Ending = Ending.FINISHED) -> None:
-        if self.is_own_call() or not (followed := self._open.pop(key, None)):
+        if self.is_own_call() or not (followed := self._open.get(key)):
             return
-        meter = self._meter
-        if not _is_first_rank(meter) or followed.window.end < math.inf:
-            self._end(followed, meter.clock.now(), ending)
-            return
-        meter.wait_for_gpu()  # the last steps may still be queued there
-        end = meter.clock.now()
-        is_settled = meter.flush(_SETTLING_WAIT_S)  # first, so that the totals have every step
-        self._end(followed, end, ending)
-        if is_settled:
-            meter.flush(_SETTLING_WAIT_S)
-        self.writer.wait(since=meter.clock.now())
+        if _is_first_rank(self._meter) and followed.window.end == math.inf:
+            self._close_and_wait(self, key, ending)
+        else:
+            self.close(key, self._meter.clock.now(), ending)
+
+    def close(self, key: Hashable, time: float, ending: Ending) -> None:
+        """Stop following a run, whose totals then end at `time`."""
+        if followed := self._open.pop(key, None):
+            self._end(followed, time, ending)
 
     def end_open_runs(self, ending: Ending) -> None:
         """Queue the totals of the runs that were still open when ours ended."""
@@ -179,7 +213,10 @@ class _Tracker:
     def _add_totals(self, followed: _Followed, used: Measurement) -> None:
         self._measured.remove(followed)
         # A run that took none of the job's steps, such as a writer for validation, has no claim to their energy.
-        is_its_own = followed.steps.steps or (not followed.saw_steps and self.choose([followed], None))
+        # One that follows the training may be the same run again, opened for a test score, whose totals must stand.
+        is_its_own = followed.steps.steps or (
+            not (followed.saw_steps or self.has_logged) and self.choose([followed], None)
+        )
         if is_its_own and _is_first_rank(self._meter):
             values = self._named(figures.of_run(followed.steps, used, self._tariff), followed)
             end_s = self._meter.wall.unix_ns(used.end) / 1e9
@@ -242,6 +279,14 @@ class _RunWindow(Window):
 
     def settled(self, measurement: Measurement) -> None:
         self._on_settled(measurement)
+
+
+def _ending_at_exit() -> Ending | None:
+    """Say how the job has ended, if this is its exit. Its other threads may train on after the main one."""
+    main = threading.main_thread()
+    if main.is_alive() or main is not threading.current_thread():
+        return None
+    return Ending.INTERRUPTED if hasattr(sys, "last_value") else Ending.FINISHED
 
 
 def _is_first_rank(meter: Meter) -> bool:

@@ -34,7 +34,8 @@ class _Run(JobRun):
 
     def end(self, totals: Point, ending: Ending) -> None:
         self.write([totals])
-        if ending is Ending.INTERRUPTED:  # tensorboardX's flush leaves out what is queued
+        # tensorboardX's flush leaves out what is queued. PyTorch's writer would raise in a job that logs as it closes.
+        if ending is Ending.INTERRUPTED and type(self.writer.file_writer).__module__.startswith("tensorboardX"):
             self.writer.close()
         else:  # nothing flushes PyTorch's at the exit
             self.writer.flush()
