@@ -77,9 +77,10 @@ def test_a_batch_has_as_many_samples_as_its_sampler_chose(bench, samples, option
         (torch.ones(10, 3), {"batch_size": 4, "collate_fn": torch.cat, "drop_last": True}, [4, 4]),
         (torch.ones(10, 3).split(4), {"batch_size": None}, EPOCH),
         (torch.ones(2, 3), {"batch_size": None}, [None] * 2),
+        ([(torch.ones(3, 8, 8), 1)] * 2, {"batch_size": None}, [None] * 2),
         (loader(), {"batch_size": None}, EPOCH),
     ],
-    ids=["default", "stacked", "columns", "always full", "ready-made", "single", "nested"],
+    ids=["default", "stacked", "columns", "always full", "ready-made", "single", "one image", "nested"],
 )
 def test_a_stream_is_counted_where_its_shapes_leave_no_doubt(samples, items, options, expected):
     assert samples(lambda training: training.epoch(torch.utils.data.DataLoader(Stream(items), **options))) == expected
@@ -133,6 +134,24 @@ def test_a_job_that_trains_on_no_loader_gets_no_count_from_its_validation(sample
             training.step()
 
     assert samples(loop) == [None] * 3
+
+
+def test_a_validation_that_is_cut_short_does_not_stand_in_for_cached_batches(samples):
+    def loop(training):
+        for _ in itertools.islice(itertools.cycle(loader()), 6):
+            training.step()
+            list(itertools.islice(loader(70, 7), 3))
+
+    assert samples(loop) == [*EPOCH, None, None, None]
+
+
+def test_batches_that_last_several_steps_are_not_put_on_the_first(samples):
+    def loop(training):
+        for _ in loader():
+            training.epoch(range(2))
+        training.epoch(loader())
+
+    assert samples(loop) == [4, *[None] * 6, 4, 2]  # the first is the warm-up
 
 
 @pytest.mark.parametrize("phases", [False, True])
@@ -244,10 +263,20 @@ def test_the_job_draws_the_same_batches_and_random_numbers(bench):
         torch.manual_seed(0)
         return [batch.tolist() for batch in torch.utils.data.DataLoader(range(10), 4, True)], torch.rand(1)
 
-    plain, hooked = train(), torch.autograd.backward
+    plain, hooked = train(), torch.autograd._engine_run_backward
     with bench.running():
         assert train() == plain
-    assert torch.autograd.backward is hooked
+    assert torch.autograd._engine_run_backward is hooked
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_torchscript_can_still_call_backward(bench):
+    def backward(weight):
+        torch.autograd.backward([2 * weight])
+
+    with bench.running():
+        torch.jit.script(backward)(weight := torch.ones((), requires_grad=True))
+    assert weight.grad == 2
 
 
 @pytest.mark.filterwarnings("ignore")

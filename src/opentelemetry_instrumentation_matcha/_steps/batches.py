@@ -52,8 +52,9 @@ def rows_in(batch: Any) -> int | None:
 
 
 def is_stacked(batch: Any) -> bool:
-    """Say whether something may be a batch at all, and not one sample's vectors."""
-    return any(len(shape) > 1 for shape in _shapes(batch, _DEEPEST))
+    """Say whether something may be a batch at all, and not one sample's vectors, or its image and its label."""
+    has_scalar = any(isinstance(part, int | float) or getattr(part, "shape", None) == () for part in _parts(batch))
+    return not has_scalar and any(len(shape) > 1 for shape in _shapes(batch, _DEEPEST))
 
 
 def _shapes(value: Any, depth: int) -> Iterator[tuple[int, ...]]:

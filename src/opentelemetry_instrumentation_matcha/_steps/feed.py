@@ -67,7 +67,8 @@ class Feed(threading.local):
     def begin_training(self) -> None:
         """Forget all batches so far, and the habits of the last loop."""
         self._forget_waiting()
-        self._was_fed = self._goes_backward = False
+        self._was_fed = self._goes_backward = self._spans_steps = False
+        self._fed_optimizer: int | None = 0  # the id of the last to update on a new batch; none has this one
         self._batches_before = 0
         self.begin_step()
 
@@ -109,8 +110,8 @@ class Feed(threading.local):
         self._batches = 1
         self._add(work)
 
-    def end_step(self) -> Work | None:
-        """Return the step's work, or None if it took no batch."""
+    def end_step(self, optimizer: int | None = None) -> Work | None:
+        """Return the step's work, or None if it took no batch. An optimizer that ends it gives its id."""
         if self._waiting and not (self._goes_backward or self.feeding().is_told):
             self._train_on_waiting()
         batches, backwards = self._batches, self._backwards
@@ -121,7 +122,11 @@ class Feed(threading.local):
         is_sure = not backwards or batches <= backwards or batches == self._batches_before
         for source in () if is_sure else self._passes:
             source.may_run_ahead = True
-        work = Work.sum_of(self._trained) if is_sure else UNKNOWN
+        work = Work.sum_of(self._trained) if is_sure and not self._spans_steps else UNKNOWN
+        if batches:
+            self._spans_steps, self._fed_optimizer = False, optimizer
+        elif optimizer == self._fed_optimizer:  # the last batch lasted several steps, and so may the next
+            self._spans_steps = True
         self._batches_before = batches
         self.begin_step()
         return work if batches else None
@@ -157,10 +162,11 @@ class Feed(threading.local):
         going = [source for source in self._waiting if not source.is_over]
         if not going:  # the step's batches were the last, or the loop's habit is to begin a pass for each
             last = self._waiting[-1]
-            return [last] if last.is_trained_on or (self._was_fed and not last.is_exhausted) else []
+            is_habit = self._was_fed and not last.is_exhausted and len(last.waiting) == 1
+            return [last] if last.is_trained_on or is_habit else []
         if not self._goes_backward and any(source.is_trained_on and source.is_exhausted for source in self._waiting):
             return []  # the step may have begun in the last epoch
-        if len({(source.caller, len(source.waiting)) for source in going}) == 1:  # several, if they are zipped
+        if len(going) == 1 or len({(source.caller, len(source.waiting)) for source in going}) == 1:  # zipped
             return going
         trained = [source for source in going if source.is_trained_on]
         is_validating = all(len(source.waiting) > 1 for source in going if not source.is_trained_on)

@@ -40,7 +40,7 @@ class LoaderHooks:
         self._tracker = tracker
         self._patches = Patches()
         self._nesting = _Nesting()
-        self._call: Callable[..., Any] = _call
+        self._set_compiler: Callable[[object], object] = bool  # until PyTorch is hooked
         self._is_installed = False
 
     def install(self) -> None:
@@ -56,9 +56,11 @@ class LoaderHooks:
 
     def _hook_torch(self, torch: ModuleType) -> None:
         with _hooking:
-            self._has_gradients = torch.is_grad_enabled
+            if not hasattr(torch.autograd, "_engine_run_backward"):  # before 2.3
+                return
+            self._set_compiler = torch._C._dynamo.eval_frame.set_eval_frame
             iterator_class = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
-            is_compiling = getattr(getattr(torch, "compiler", None), "is_compiling", bool)
+            is_compiling = torch.compiler.is_compiling
             wrappers = (
                 self._watch_indices(iterator_class),
                 self._watch_batches(iterator_class, is_compiling),
@@ -68,8 +70,7 @@ class LoaderHooks:
 
     def _hide_from_compiler(self, dynamo: ModuleType, wrappers: tuple[Callable[..., Any], ...]) -> None:
         with _hooking:
-            self._call = dynamo.disable(_call)
-            for wrapper in wrappers:
+            for wrapper in (*wrappers, self._call):
                 dynamo.eval_frame.skip_code(wrapper.__code__)
 
     def _watch_indices(self, iterator_class: Any) -> Callable[..., Any]:
@@ -103,11 +104,12 @@ class LoaderHooks:
         return watched_next
 
     def _watch_backward(self, autograd: Any, is_compiling: Callable[[], bool]) -> Callable[..., Any]:
-        backward = autograd.backward
+        """TorchScript knows `backward` by its identity, so this wraps what that calls."""
+        backward = autograd._engine_run_backward
 
-        @self._patches.wrap(autograd, "backward")
+        @self._patches.wrap(autograd, "_engine_run_backward")
         def watched_backward(*args: object, **kwargs: object) -> object:
-            if not is_compiling():
+            if kwargs.get("accumulate_grad") and not is_compiling():  # a validation may call `grad`
                 self._call(self._note_backward)
             return backward(*args, **kwargs)
 
@@ -144,6 +146,17 @@ class LoaderHooks:
         hidden = (watch, watched_iter)
         self._patches.when_imported("torch._dynamo", lambda dynamo: self._hide_from_compiler(dynamo, hidden))
 
+    def _call(self, function: Callable[..., Any], *args: object) -> Any:
+        """Call our code with Dynamo turned off, as `dynamo.disable` would at several times the cost."""
+        compiler = self._set_compiler(None)
+        try:
+            return function(*args)
+        except Exception as error:  # noqa: BLE001
+            report_bug("counting a batch", error)
+            return None
+        finally:
+            self._set_compiler(compiler)
+
     def _note_backward(self) -> None:
         self._tracker().feed.went_backward()
 
@@ -172,8 +185,8 @@ class LoaderHooks:
 
     def _feed(self) -> Feed | None:
         """Return the feed, unless a batch that is taken now cannot be for training."""
-        tracker = self._tracker()
-        return tracker.feed if self._is_installed and self._has_gradients() and not tracker.is_paused else None
+        tracker, has_gradients = self._tracker(), sys.modules["torch"].is_grad_enabled()
+        return tracker.feed if self._is_installed and has_gradients and not tracker.is_paused else None
 
 
 def _samples_in(batch: object, iterator: Any, indices: int | None) -> int | None:
@@ -206,11 +219,3 @@ def _place_of(frame: FrameType | None) -> object:
     while frame and frame.f_globals.get("__package__") == __package__:
         frame = frame.f_back
     return (id(frame), frame.f_code, frame.f_lasti) if frame else None
-
-
-def _call(function: Callable[..., Any], *args: object) -> Any:
-    try:
-        return function(*args)
-    except Exception as error:  # noqa: BLE001
-        report_bug("counting a batch", error)
-        return None

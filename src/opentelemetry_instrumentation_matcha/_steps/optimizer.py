@@ -175,7 +175,7 @@ class OptimizerSteps:
                 self.on_update(update)
             if now < tracker.step_spans_since:
                 tracker.values.last_step_end = now
-                tracker.count_step(now)
+                tracker.count_step(now, None, id(optimizer))
                 for follower in tracker.followers:
                     follower.optimizer_updated(update)
         if now >= self._look_due:

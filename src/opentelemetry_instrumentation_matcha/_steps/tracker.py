@@ -226,9 +226,9 @@ class StepTracker:
         if self.feed.is_in_use and not self.feed.feeding().is_told:  # a framework tells of a batch ahead of its step
             self.feed.begin_step()
 
-    def count_step(self, end: float, tokens: int | None = None) -> None:
+    def count_step(self, end: float, tokens: int | None = None, optimizer: int | None = None) -> None:
         """Count the batches of the calling thread's step, which ends then. The job may have said how many tokens."""
-        work = self.feed.end_step() if self.feed.is_in_use else None
+        work = self.feed.end_step(optimizer) if self.feed.is_in_use else None
         if tokens is not None:
             work = Work(tokens).or_else(work or UNKNOWN)
         if work:
