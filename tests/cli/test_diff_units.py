@@ -87,6 +87,23 @@ def test_the_unit_is_a_step_unless_the_steps_hold_different_work(diff, files, fi
     assert run["change"]["verdict"]["unit"] == unit
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "unit"),
+    [
+        ([4, 4, 4, 4, 2] * 2, [8, 8, 2] * 3, "sample"),
+        ([8, 8, 2] * 4, [16, 2] * 5, "sample"),
+        ([8, 8, 2] * 3, [8, 2, 8, 8, 2], "step"),
+    ],
+)
+def test_short_last_batches_do_not_hide_a_short_runs_batch_size(diff, files, first, second, unit):
+    runs = Recording(), Recording()
+    for run, sizes in zip(runs, (first, second), strict=True):
+        for size in sizes:
+            run.step(10 + size, samples=size)
+    _, run = diff("--json", *files(*(run.end() for run in runs))).runs
+    assert run["change"]["verdict"]["unit"] == unit
+
+
 @pytest.mark.parametrize("steps", [12, 200])
 @pytest.mark.parametrize(("batch_size", "unit"), [(8, "step"), (12, "token")])
 def test_sentences_of_varying_length_are_no_difference_in_work(diff, files, steps, batch_size, unit):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ Unit = Literal["step", "sample", "token", "run"]
 
 # Sentences vary in length and an epoch ends in a short batch, so the means of two equal runs differ a little.
 _SIGMAS, _SMALLEST_DIFFERENCE = 3.0, 0.01
+_FULL_SHARE = 1 / 3  # of the steps; an epoch of two batches has a half, less the warm-up
 _MOST_RECORDS = 10_000  # enough to know how much steps vary
 
 
@@ -72,9 +74,19 @@ def _difference(runs: Sequence[RunSummary]) -> Literal["token", "sample", "rank"
 
 
 def _steps_differ(one: Work, other: Work) -> bool:
+    sizes = _usual_size(one), _usual_size(other)
+    if all(sizes) and not math.isclose(*sizes, rel_tol=_SMALLEST_DIFFERENCE):
+        return True
     before, after = one.per_step or 0.0, other.per_step or 0.0
     explained = _SIGMAS * math.sqrt(_variance_per_step(one, before) + _variance_per_step(other, after))
     return abs(after - before) > max(explained, _SMALLEST_DIFFERENCE * before)
+
+
+def _usual_size(work: Work) -> float:
+    """Return the work of a full batch, or 0 if it varies. In a short run, epochs' last batches would pass for noise."""
+    sizes = list(map(operator.truediv, work.amounts[:_MOST_RECORDS], work.counts[:_MOST_RECORDS]))
+    full = max(sizes)
+    return full if sizes.count(full) >= max(2, len(sizes) * _FULL_SHARE) else 0.0
 
 
 def _variance_per_step(work: Work, mean: float) -> float:
