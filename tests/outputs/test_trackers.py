@@ -1,5 +1,6 @@
 """TRACKERS with the real MLflow, W&B and TensorBoard, reading back what they stored."""
 
+import csv
 import os
 import signal
 import threading
@@ -271,7 +272,11 @@ def test_a_job_that_gives_wandb_its_steps_can_be_resumed_at_the_next(bench, wand
     stored = in_wandb(tmp_path)
     assert [(row["_step"], row["loss"], row["_timestamp"]) for row in stored.rows] == [(n, n, n) for n in range(12)]
     assert charted(stored.rows)[-1:] == ([] if commit else [(11, near(500))])
-    assert stored.summary["matcha/steps_to_11"]["nrows"] >= 11 - len(charted(stored.rows[:-1]))
+    assert stored.files == ["matcha_steps_to_11.csv"]
+    (path,) = tmp_path.glob("wandb/offline-run-*/files/matcha_steps_to_11.csv")
+    listed = [(int(row["matcha/step"]), float(row[STEP_J])) for row in csv.DictReader(path.read_text().splitlines())]
+    assert listed == [(n, near(500)) for n in range(listed[0][0], 12)]
+    assert listed[0][0] <= len(charted(stored.rows))
     assert stored.summary[TOTAL_J] == near(6000)
     assert warnings() == []
 

@@ -49,14 +49,15 @@ def in_tensorboard(folder):
 
 
 def in_wandb(folder):
-    """The rows, summary and axes of the folder's one offline run."""
+    """The rows, summary, axes and files of the folder's one offline run."""
     from wandb.proto.wandb_internal_pb2 import Record
 
     (path,) = folder.glob("wandb/offline-run-*/*.wandb")
-    run = SimpleNamespace(rows=[], summary={}, axes={})
+    run = SimpleNamespace(rows=[], summary={}, axes={}, files=[])
     for record in map(Record.FromString, _records(path.read_bytes())):
         if record.HasField("history"):
             run.rows.append({"_step": record.history.step.num} | _values(record.history.item))
+        run.files += [file.path for file in record.files.files]
         run.summary |= _values(record.summary.update)
         run.axes[record.metric.name] = record.metric.step_metric
     return run

@@ -6,11 +6,13 @@ the counter, past steps at which the job may yet log. So they join the job's own
 
 from __future__ import annotations
 
+import csv
 import os
 import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -78,11 +80,16 @@ class _Run(JobRun):
                 self._rows[:0] = [self._last_joined] if self._joined == self._counter else []
                 self._joined = None
                 self._join(len(self._rows))
-            names = list(dict.fromkeys(name for row in rows for name in row))
-            table = sys.modules["wandb"].Table(names)  # given its data here, it would import pandas while the job waits
-            for row in rows:
-                table.add_data(*map(row.get, names))
-            run.summary[f"{PREFIX}steps_to_{totals.step}"] = table
+            self._save(rows, f"matcha_steps_to_{totals.step}.csv")
+
+    def _save(self, rows: Sequence[Mapping[str, float]], file_name: str) -> None:
+        """Add a file to the run. For a `wandb.Table`, W&B would import pandas, which takes longer than we may wait."""
+        path = Path(self._run.dir, file_name)
+        with path.open("w", newline="", encoding="utf-8") as file:
+            table = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)))
+            table.writeheader()
+            table.writerows(rows)
+        self._run.save(path, base_path=self._run.dir, policy="now")
 
     def _may_join(self) -> bool:
         """After `log(step=, commit=True)` we would open the next step's row, which a resumed job could not log to."""
