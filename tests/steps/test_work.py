@@ -64,6 +64,16 @@ def test_a_step_span_may_give_its_tokens_by_the_conventions(bench, usage, record
     assert [point.value for point in bench.points("matcha.train.tokens")] == ([2 * tokens] if tokens else [])
 
 
+def test_a_spans_usage_still_counts_after_a_step_that_recorded_its_tokens(bench):
+    with bench.running():
+        for recorded in 4, None:
+            with bench.tracer.start_as_current_span("step", attributes={"gen_ai.usage.input_tokens": 9}):
+                bench.work(1)
+                matcha.record(tokens=recorded)
+    assert bench.of_steps("matcha.tokens") == [4, 9]
+    assert bench.points("matcha.train.tokens")[0].value == 13
+
+
 def test_a_session_without_steps_spends_all_of_its_energy_on_its_samples(bench):
     with bench.running():
         bench.work(3, 500)

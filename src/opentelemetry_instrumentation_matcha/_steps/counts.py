@@ -45,16 +45,17 @@ class CountLog:
         self._job_counts_tokens |= has_step and work.tokens is not None
         self._job_counts_samples |= has_step and work.samples is not None
 
-    def add(self, work: Work, end: float, steps: int) -> None:
-        """Add our count of the steps that end then."""
+    def add(self, work: Work, end: float, steps: int, stated_tokens: int | None = None) -> None:
+        """Add our count of the steps that end then, and any tokens that the job has stated on their span."""
         tokens, samples, kind = work
         if self._job_counts_tokens or self._job_counts_samples:
             tokens, kind = (None, None) if self._job_counts_tokens else (tokens, kind)
             samples = None if self._job_counts_samples else samples
-            work = Work(tokens, samples, kind)
+        if stated_tokens is not None:
+            tokens, kind = stated_tokens, None
         was = self.tally
         self.tally = Tally(*was[:2], was.tokens + (tokens or 0), was.samples + (samples or 0), kind)
-        self._ended.append((end, steps, work))
+        self._ended.append((end, steps, Work(tokens, samples, kind)))
 
     def take(self, start: float, end: float, steps: int) -> Work:
         """Return the work of a window's steps, which is unknown unless each of them was counted."""

@@ -22,7 +22,7 @@ from .._meter.devices import Scope
 from .._meter.meter import Meter
 from .._meter.window import ROUNDING_S, Measurement, Timing, Window
 from .._outputs.pipeline import LoggedValues, MeasuredSpan, Pipeline, Steps
-from .._outputs.work import UNKNOWN, Work
+from .._outputs.work import UNKNOWN
 from .._semconv import STEP_SPAN, StepSource
 from .feed import Feed, Feeding
 from .phase_energy import PhaseEnergy
@@ -229,10 +229,8 @@ class StepTracker:
     def count_step(self, end: float, tokens: int | None = None, optimizer: int | None = None) -> None:
         """Count the batches of the calling thread's step, which ends then. The job may have said how many tokens."""
         work = self.feed.end_step(optimizer) if self.feed.is_in_use else None
-        if tokens is not None:
-            work = Work(tokens).or_else(work or UNKNOWN)
-        if work:
-            self.counts.add(work, end, 1)
+        if work or tokens is not None:
+            self.counts.add(work or UNKNOWN, end, 1, tokens)
 
     # Values
 
