@@ -197,3 +197,10 @@ def test_a_report_has_the_same_figures_and_unit(files, capsys):
     assert "Per token 0.0250 J 4,000 tokens/s, without padding Per sample 6.25 J 16.0 samples/s" in text
     assert "0.0250 J 4,000 -50.0%" in text
     assert "The change is per token" in text
+
+
+def test_a_short_runs_loss_is_drawn_against_all_of_its_energy(files, capsys):
+    run = Recording().step(10, 0.05, warmup=True, train_metrics={"loss": 4})
+    run.steps(24, 10, 0.05, train_metrics={"loss": 1})
+    assert main(["report", *map(str, files(run.end()))]) == 0
+    assert "loss: 4.000 at 10.0 J, then 1.000 at 250 J." in capsys.readouterr().out

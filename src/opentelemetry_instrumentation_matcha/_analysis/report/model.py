@@ -41,7 +41,7 @@ class Report:
         ]
         self.warmup_j = sum(process.warmup_j for process in processes)
 
-        total = RunTotal(records.launches)
+        total = self._total = RunTotal(records.launches)
         self.tariff = Tariff.first_known(given, *(process.tariff for process in processes), default)
         priced = [(Tariff.first_known(given, one.tariff, self.tariff), total.counted_j.get(one)) for one in processes]
         self.cost = known_sum(tariff.cost(joules) for tariff, joules in priced)
@@ -64,8 +64,11 @@ class Report:
         return sum(power.joules_until(time) for power in self.powers)
 
     def against_energy(self, curve: Curve) -> Curve:
-        """Replaces each time of a curve by the energy that the run had used by then."""
-        return Curve([self.joules_until(time) for time in curve.x], curve.y)
+        """Replaces each time of a curve by the energy that the run had used by then, as `diff --to-reach` does."""
+        has_running_totals = self._total.energy_until(self.span[0]) is not None
+        return Curve(
+            list(map(self._total.energy_before if has_running_totals else self.joules_until, curve.x)), curve.y
+        )
 
 
 def build_reports(runs: Sequence[Run], given: Tariff, default: Tariff) -> list[Report]:
