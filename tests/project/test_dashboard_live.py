@@ -79,6 +79,8 @@ def live(jobs):
         wait_for('hw_energy_joules_total{hw_name="gpu3"}')
         gpus[3].error, lost = GPU_IS_LOST, time.time()
         wait_for(f'hw_status{{hw_state="failed"}} offset {WINDOW_S}s == 1')
+        # Its last joules settle a little after it has failed.
+        wait_for(f'absent(changes(hw_energy_joules_total{{hw_name="gpu3"}}[{WINDOW_S + LAG_S}s]) > 0)')
         wait_for(f"count(matcha_train_step_energy_joules_count offset {WINDOW_S}s) == 2")
         wait_for("count(ALERTS) >= 4")
         wait_for(f"count_over_time(hw_energy_joules_total[{WINDOW_S}s]) > {WINDOW_S}")  # scrapes time out under load
