@@ -326,6 +326,8 @@ def aligned(rows: Sequence[Sequence[str]], left: Collection[int] = (0,)) -> list
 
 def cell_width(text: str) -> int:
     """Returns how many of a terminal's columns a text takes, which is two for each wide character."""
+    if text.isascii() and text.isprintable():
+        return len(text)
     from rich.cells import cell_len
 
     return cell_len(text)
