@@ -90,12 +90,20 @@ def open_text(path: Path, *, ignore_trailing_bytes: bool = False) -> Iterator[io
     Any line ending reads as a newline. A failure to open or to read the file is raised as `FileError`.
     So are bytes that follow the gzip data, unless they are to be ignored, as `gzip -d` does.
     """
+    with (
+        open_bytes(path, ignore_trailing_bytes=ignore_trailing_bytes) as stream,
+        io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace") as text,
+    ):
+        yield text
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path, *, ignore_trailing_bytes: bool = False) -> Iterator[gzip.GzipFile | io.BufferedReader]:
+    """Open a file as `open_text` does, without decoding it. Only `read1` keeps to the limits."""
     try:
         with path.open("rb") as file:
             is_gzipped = file.peek(2).startswith(GZIP_MAGIC)
-            stream = _GzipFile(file, ignore_trailing_bytes=ignore_trailing_bytes) if is_gzipped else file
-            with io.TextIOWrapper(stream, json.detect_encoding(stream.peek(4)), errors="replace") as text:
-                yield text
+            yield _GzipFile(file, ignore_trailing_bytes=ignore_trailing_bytes) if is_gzipped else file
     except EOFError as error:
         raise CutOffError(f"{path}: the gzip data is cut off") from error
     except (gzip.BadGzipFile, zlib.error) as error:

@@ -129,6 +129,30 @@ def test_a_copy_of_any_kind_counts_once(rows, tmp_path, usematcha, killed):
         assert rows(paths=paths, columns=columns) == [(1, 1.0, 1.0, killed)]
 
 
+@pytest.mark.parametrize(("team", "step"), [("\udcff", 1), ("a", 2**70)])
+def test_a_value_that_few_formats_can_hold_costs_no_energy(rows, tmp_path, team, step):
+    text = job(labels={"team": team}).end().text()
+    (tmp_path / "run.jsonl").write_text(text.replace('"step":1,', f'"step":{step},'))
+    assert rows("--by", "team") == [(team, 1, 1.0, 1.0)]
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        lambda text: text.replace("\n", "\r\n").encode(),
+        lambda text: text.rstrip().encode(),
+        lambda text: text.encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("train", "tr\xe4in", 1).encode("latin-1"),
+        lambda text: text.replace("train", "t" * 100_000, 1).encode(),
+        lambda text: text.replace("train", "t" * 1_000_000, 1).encode(),
+    ],
+)
+def test_a_file_is_read_whole_in_any_encoding_and_with_long_lines(rows, tmp_path, encode):
+    (tmp_path / "run.jsonl").write_bytes(encode(job().end().text()))
+    assert rows(columns=["energy_kwh", "lower_bound"]) == [(1.0, False)]
+
+
 def test_a_link_to_a_folder_is_followed(rows, tmp_path):
     write(tmp_path / "elsewhere" / "run.jsonl", job().end())
     (tmp_path / "teams").mkdir()
@@ -196,7 +220,7 @@ def test_simulated_runs_say_so(usage, tmp_path, flags):
 
 
 def test_many_files_are_read_on_several_cores_to_the_same_result(tmp_path):
-    for number in range(200):
+    for number in range(300):
         write(tmp_path / f"{number}.jsonl", Recording(f"run-{number}").spend(KWH, HOUR).end())
     (tmp_path / "77.jsonl").write_text("not a run\n")
     reader, terminal = pty.openpty()
@@ -204,7 +228,7 @@ def test_many_files_are_read_on_several_cores_to_the_same_result(tmp_path):
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=terminal, env=os.environ | {"TERM": "xterm"})
     shown = os.read(reader, 2**16).decode()
     os.close(reader), os.close(terminal)
-    assert (done.returncode, done.stdout.splitlines()[1]) == (1, b"199,199.0,199.0,,,false")
+    assert (done.returncode, done.stdout.splitlines()[1]) == (1, b"299,299.0,299.0,,,false")
     assert "reading files" in shown
     assert f"{tmp_path}/77.jsonl, line 1" in shown
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -35,6 +36,7 @@ _ATTRIBUTES = {
 }
 _ZONE_STEP_S = 900  # every time zone is a whole number of quarter hours from UTC
 _MOST_LABEL_NAMES = 100  # that are remembered, to suggest in place of a key that no run has
+_tariff = functools.lru_cache(Tariff.first_known)  # nearly all runs have the same factors
 
 Values = tuple[str | None, ...]
 """A row's value for each key. None is for the runs that have none."""
@@ -204,13 +206,13 @@ def _charges(run: Run, query: Query) -> Iterator[_Charge]:
     is_short = total.has_gaps or not total.finished or any(one.lowers_total for one in missing_from(run.attempts))
     labels = {name: value for process in reversed(processes) for name, value in process.labels.items()}
     resource = {name: value for process in reversed(processes) for name, value in process.resource.items()}
-    tariff = Tariff.first_known(*(process.tariff for process in processes), query.default)
+    stored = dict.fromkeys(process.tariff for process in processes)
     counted: dict[str, list[Interval]] = collections.defaultdict(list)  # by GPU
     reporters = (process for launch in run.launches for process in launch.reporters)
     for process in sorted(reporters, key=_life_s, reverse=True):
         # One run id may cover several commands, as in a Slurm script, so a process's own labels come first.
         names = labels | process.labels, resource | process.resource
-        own_tariff = Tariff.first_known(query.given, process.tariff, tariff)
+        tariff = _tariff(query.given, process.tariff, *stored, query.default)
         moved_s = process.start - process.stamped_start  # as a run's launches are laid end to end
         periods = list(_periods(process, query))
         for gpu, gpu_j in _gpus(process, total.counted_j.get(process)):
@@ -220,7 +222,7 @@ def _charges(run: Run, query: Query) -> Iterator[_Charge]:
                     gpu.key,
                     _uncovered(start, end, counted[gpu.key], moved_s) if gpu.key else [],
                     None if gpu_j is None else gpu_j * share,
-                    own_tariff,
+                    tariff,
                     is_short or total.energy_j is None,
                     process.is_shared,
                 )

@@ -26,12 +26,12 @@ from .wall_clock import remove_jumps
 from .workers import map_on_cores
 
 # A worker's task is large enough that handing it over costs little, and small enough to keep every core busy.
-_MOST_IN_A_TASK, _TASK_BYTES = 64, 2**20
+_MOST_IN_A_TASK, _TASK_BYTES = 128, 2**21
 _LAST_TIME_S = 2**32  # in 2106; a later time is damage, and would be split into days without end
 
 _FULLEST_FIRST = "run_id, identity, part, finished DESC, running_for_s DESC, length DESC"
 _TABLES = f"""
-    CREATE TABLE files (name BLOB PRIMARY KEY, position) WITHOUT ROWID;
+    CREATE TABLE files (name BLOB PRIMARY KEY, position, size) WITHOUT ROWID;
     CREATE TABLE excerpts (name, position, {", ".join(Excerpt._fields)});
     CREATE INDEX by_run ON excerpts ({_FULLEST_FIRST});
 """
@@ -74,7 +74,7 @@ class RunFiles:
         try:
             with contextlib.closing(sqlite3.connect("")) as database:  # a file that has no name, so none is left behind
                 database.executescript(_TABLES)
-                database.executemany("INSERT OR IGNORE INTO files VALUES (?, ?)", self._find())
+                database.executemany("INSERT OR IGNORE INTO files VALUES (?, ?, ?)", self._find())
                 self._store(database, slot_s)
                 for item in self._load(database, function):
                     self.found_a_run = True
@@ -88,13 +88,16 @@ class RunFiles:
         self.unreadable.append(error)
         self._warn(error)
 
-    def _find(self) -> Iterator[_File]:
+    def _find(self) -> Iterator[tuple[bytes, int, int]]:
+        """Yield each file's name, the position of its path, and its size."""
         for position, path in enumerate(self._paths):
             is_empty = True
             try:
-                for file in self._under(str(path), set()) if os.path.isdir(path) else find_files(path):  # noqa: PTH112
-                    is_empty = False
-                    yield os.fsencode(file), position
+                is_folder = os.path.isdir(path)  # noqa: PTH112
+                for file in self._under(str(path), set()) if is_folder else find_files(path):
+                    if (size := _size(file)) != 0 or not is_folder:  # a job that is killed at once leaves an empty one
+                        is_empty = False
+                        yield os.fsencode(file), position, size or 0
             except RunFileError as error:
                 self._leave_out(str(error))
             else:
@@ -112,16 +115,17 @@ class RunFiles:
                 for entry in entries:
                     if entry.name.startswith("."):
                         continue
-                    if os.path.isdir(entry):  # noqa: PTH112  unlike the entry's own method, it never raises
+                    # For a link, the entry's own method can raise.
+                    if os.path.isdir(entry) if entry.is_symlink() else entry.is_dir():  # noqa: PTH112
                         yield from self._under(entry.path, seen)
-                    elif entry.name.endswith((".jsonl", ".jsonl.gz")) and _size(entry.path) != 0:  # killed at once
+                    elif entry.name.endswith((".jsonl", ".jsonl.gz")):
                         yield entry.path
         except OSError as error:
             self._leave_out(f"{folder}: {error.strerror}")
 
     def _store(self, database: sqlite3.Connection, slot_s: int) -> None:
         (total,) = database.execute("SELECT count(*) FROM files").fetchone()
-        tasks = _tasks(database.execute("SELECT * FROM files"), lambda file: _size(file[0]) or 0)
+        tasks = _tasks((row[:2], row[2]) for row in database.execute("SELECT * FROM files"))
         results = map_on_cores(functools.partial(_read, slot_s), tasks)
         copies = self._follow("reading files", total, results)
         insert = f"INSERT INTO excerpts VALUES (?, ?{', ?' * len(Excerpt._fields)})"
@@ -132,7 +136,7 @@ class RunFiles:
         rows = database.execute(f"SELECT * FROM excerpts ORDER BY {_FULLEST_FIRST}")
         copies = ((row[:2], Excerpt(*row[2:])) for row in rows)
         by_id = (list(group) for _, group in itertools.groupby(copies, lambda copy: copy[1].run_id))
-        tasks = _tasks(by_id, lambda group: sum(len(excerpt.packed) for _, excerpt in group))
+        tasks = _tasks((group, sum(len(excerpt.packed) for _, excerpt in group)) for group in by_id)
         return self._follow("adding runs", total, map_on_cores(functools.partial(_apply, function), tasks))
 
     def _follow(self, doing: str, total: int, results: Iterable[tuple[list[Item], _Outcome]]) -> Iterator[Item]:
@@ -146,18 +150,19 @@ class RunFiles:
             yield from items
 
 
-def _size(file: bytes | str) -> int | None:
+def _size(file: Path | str) -> int | None:
     """Reading a file that has none says what is wrong with it."""
-    with contextlib.suppress(OSError):
+    try:
         return os.path.getsize(file)  # noqa: PTH202
-    return None
+    except OSError:
+        return None
 
 
-def _tasks(items: Iterable[Item], size: Callable[[Item], int]) -> Iterator[list[Item]]:
+def _tasks(sized: Iterable[tuple[Item, int]]) -> Iterator[list[Item]]:
     task, task_bytes = [], 0
-    for item in items:
+    for item, size in sized:
         task.append(item)
-        task_bytes += size(item)
+        task_bytes += size
         if len(task) == _MOST_IN_A_TASK or task_bytes >= _TASK_BYTES:
             yield task
             task, task_bytes = [], 0
@@ -180,15 +185,21 @@ def _read(slot_s: int, files: Sequence[_File]) -> tuple[list[_Copy], _Outcome]:
 
 
 def _apply(function: Callable[[Run], Item], by_id: Sequence[Sequence[_Copy]]) -> tuple[list[Item], _Outcome]:
-    items, outcome = [], _Outcome(len(by_id), [], [])
-    for copies in by_id:
-        positions: dict[Process, int] = {}
-        for _, of_one in itertools.groupby(copies, lambda copy: copy[1].identity):
-            positions |= _sound_process(list(of_one), outcome.errors)
-        remove_jumps(positions)
-        for launches, is_doubtful in group_runs(positions):
-            items.append(function(Run(launches, attempts_of(launches), launches[0].first.file, is_doubtful)))
-    return items, outcome
+    """Each stage is done for the whole task before the next, which keeps its code in the core's cache."""
+    outcome = _Outcome(len(by_id), [], [])
+    processes = [_processes(copies, outcome.errors) for copies in by_id]
+    groups = [group for positions in processes for group in group_runs(positions)]
+    runs = [Run(launches, attempts_of(launches), launches[0].first.file, doubt) for launches, doubt in groups]
+    return list(map(function, runs)), outcome
+
+
+def _processes(copies: Sequence[_Copy], errors: list[str]) -> dict[Process, int]:
+    """Return the processes of one run id, each with its path's position."""
+    positions: dict[Process, int] = {}
+    for _, of_one in itertools.groupby(copies, lambda copy: copy[1].identity):
+        positions |= _sound_process(list(of_one), errors)
+    remove_jumps(positions)
+    return positions
 
 
 def _sound_process(copies: list[_Copy], errors: list[str]) -> dict[Process, int]:
@@ -208,7 +219,10 @@ def _sound_process(copies: list[_Copy], errors: list[str]) -> dict[Process, int]
 def _extended(process: Process | None, file: _File, excerpt: Excerpt) -> Process:
     """Return a process with one more part, which is the first if there is no process yet. Raises RunFileError."""
     path = _path(file)
-    (line, start), *records = excerpt.records()
+    try:
+        (line, start), *records = excerpt.records()
+    except RecordError as error:
+        raise RunFileError(f"{path}: {error}") from None
     assert isinstance(start, StartRecord)
     if process:
         process.parts.append(excerpt.part)

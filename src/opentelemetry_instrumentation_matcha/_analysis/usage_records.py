@@ -1,14 +1,16 @@
 """Reduces a run file to the few records that settle what each of its processes used, and when.
 
-Every line is read and checked, but time is cut into *slots*, and only a slot's first and last running totals are kept.
+Every line is read and checked, but time is cut into *slots*, and only the running totals beside a cut are kept.
 A date begins with a slot, so a split there loses nothing.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
+import operator
 import pickle
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -18,6 +20,7 @@ import msgspec
 
 from .._records.model import (
     MAX_INTEGER,
+    RECORD_TYPES,
     EnergyRecord,
     GpuEnergy,
     GpusRecord,
@@ -32,6 +35,10 @@ from .._records.reader import NotOrdinaryError, RunFileError, Warn, error_at, re
 from .process import known_sum
 
 _MOST_WAITING = 2000  # records of a file; reducing fewer at a time would keep more of them
+_ALWAYS_KEPT = (GpusRecord, SessionEndRecord)
+_decoder = msgspec.msgpack.Decoder(list[tuple[int, functools.reduce(operator.or_, RECORD_TYPES.values())]])  # type: ignore[misc,valid-type]
+
+_Numbered = tuple[int, Record]  # with its line number
 
 
 class Excerpt(NamedTuple):
@@ -46,9 +53,20 @@ class Excerpt(NamedTuple):
     length: int
     packed: bytes
 
-    def records(self) -> list[tuple[int, Record]]:
-        """Return each record with its line number. The first is a start record."""
-        return list(pickle.loads(self.packed))
+    def records(self) -> list[_Numbered]:
+        """Return each record with its line number. The first is a start record. Raises RecordError."""
+        try:
+            return list((pickle.loads if self.packed.startswith(pickle.PROTO) else _decoder.decode)(self.packed))
+        except msgspec.ValidationError:
+            raise RecordError("its steps add up to more than any real figure") from None
+
+
+def _pack(records: list[_Numbered]) -> bytes:
+    """MessagePack is seven times as fast as pickle, but holds no integer over 64 bits and no text that is not UTF-8."""
+    try:
+        return msgspec.msgpack.encode(records)
+    except (OverflowError, UnicodeEncodeError):
+        return pickle.dumps(records)
 
 
 def excerpts_of(file: Path, slot_s: int, warn: Warn) -> list[Excerpt]:
@@ -59,10 +77,10 @@ def excerpts_of(file: Path, slot_s: int, warn: Warn) -> list[Excerpt]:
         return _excerpts(file, ((line, record) for line, record, _ in read_run_file(file, warn)), slot_s)
 
 
-def _excerpts(file: Path, entries: Iterable[tuple[int, Record]], slot_s: int) -> list[Excerpt]:
+def _excerpts(file: Path, entries: Iterable[_Numbered], slot_s: int) -> list[Excerpt]:
     excerpts = []
     writers: dict[Hashable, _Writer] = {}
-    waiting: dict[_Writer, list[tuple[int, Record]]] = collections.defaultdict(list)
+    waiting: dict[_Writer, list[_Numbered]] = collections.defaultdict(list)
 
     def reduce() -> None:
         for writer, records in waiting.items():
@@ -95,35 +113,37 @@ class _Writer:
     def __init__(self, start: StartRecord, file: Path, line: int, slot_s: int) -> None:
         self._start, self._file, self._slot_s = start, file, slot_s
         self._start_s = self._time_s(line, start)
-        self._kept: list[tuple[int, Record]] = [(line, start)]
+        self._kept: list[_Numbered] = [(line, start)]
         self._finished, self._running_for_s, self._length = False, 0.0, 0
 
-    def add(self, records: Sequence[tuple[int, Record]]) -> None:
+    def add(self, records: Sequence[_Numbered]) -> None:
         """Take in its next records, with their line numbers."""
         totals = [(line, one) for line, one in records if type(one) is EnergyRecord]
         steps = [(line, one) for line, one in records if type(one) is StepRecord]
-        kept: list[tuple[int, Record]] = [one for one in records if type(one[1]) in (GpusRecord, SessionEndRecord)]
+        kept = [one for one in records if type(one[1]) in _ALWAYS_KEPT]
         self._length += len(records)
         self._finished |= any(isinstance(one, SessionEndRecord) for _, one in kept)
-        for _, in_slot in itertools.groupby(totals, lambda total: self._slot_of(total[1])):
-            first, *others = in_slot
-            kept += [first, *others[-1:]]
-            self._running_for_s = (others[-1] if others else first)[1].duration_s or 0.0
+        if totals:
+            kept += self._beside_cuts(totals)
+            self._running_for_s = totals[-1][1].duration_s or 0.0
         if self._running_for_s:  # then steps only show how far the job came
             kept += steps[:1] + [step for step in steps[1:-1] if _runs_backwards(step[1])] + steps[1:][-1:]
         else:
             kept += self._merged_by_slot(steps)
-        self._kept += sorted(kept, key=lambda one: one[0])
+        self._kept += sorted(kept, key=operator.itemgetter(0))
 
     def excerpt(self) -> Excerpt:
         start = self._start
         name = (start.hostname, [gpu.idx for gpu in start.gpus]) if start.is_usematcha else start.process
         reach = self._finished, self._running_for_s, self._length
         identity = ascii((round(self._start_s, 3), name))  # pandas writes a time back with fewer digits
-        return Excerpt(ascii(start.run_id or ""), identity, start.part or 1, *reach, pickle.dumps(self._kept))
+        return Excerpt(ascii(start.run_id or ""), identity, start.part or 1, *reach, _pack(self._kept))
 
-    def _slot_of(self, total: EnergyRecord) -> float:
-        return (self._start_s + (total.duration_s or math.nan)) // self._slot_s
+    def _beside_cuts(self, totals: Sequence[tuple[int, EnergyRecord]]) -> list[_Numbered]:
+        """Return the running totals that are not in one slot with both their neighbours, which includes the last."""
+        seconds = [self._running_for_s, *[total.duration_s or math.nan for _, total in totals], math.nan]
+        slots = [(self._start_s + elapsed_s) // self._slot_s for elapsed_s in seconds]
+        return [total for row, total in enumerate(totals) if not slots[row] == slots[row + 1] == slots[row + 2]]
 
     def _merged_by_slot(self, steps: Sequence[tuple[int, StepRecord]]) -> Iterator[tuple[int, StepRecord]]:
         """Yield each slot's first and last steps, and one record for those between."""

@@ -23,13 +23,14 @@ from typing import Any
 import msgspec
 
 from .._devices.ids import repeats_across_hosts
-from .._files import PADDING, CutOffError, FileError, LineError, numbered_lines, open_text
+from .._files import PADDING, CutOffError, FileError, LineError, numbered_lines, open_bytes, open_text
 from .model import RECORD_TYPES, SHORTEST_UUID, OtherRecord, Record, RecordError, StartRecord, wrong_value
 from .usematcha import Sessions
 
 _MOST_JOINED = 50_000  # records that follow another in its line, which are slow to read; the longest line holds fewer
 _MOST_REPEATED_STARTS = 1000  # fewer than of other lines, since each makes its reader set up a process
-_CHUNK_LENGTH = 2**18  # characters that are decoded in one call, and that still fit in a core's cache
+_CHUNK_BYTES = 2**16  # that are decoded in one call, and that still fit in a core's cache
+_LONGEST_ORDINARY_LINE = 2**18  # bytes; a longer one would be copied again with each chunk
 _MOST_HELD_BACK = 10_000  # records: two steps of thousands of ranks, and a bound if a job never steps again
 
 Warn = Callable[[str], None]
@@ -107,18 +108,19 @@ def read_ordinary_file(file: Path) -> Iterator[tuple[int, Record]]:
     """
     if not os.path.isfile(file):  # noqa: PTH113  a pipe cannot be read again, and Path.is_file can raise
         raise NotOrdinaryError
-    first = 1
+    first, rest = 1, b""
     try:
-        with open_text(file) as text:
-            while chunk := text.read(_CHUNK_LENGTH) + text.readline(_CHUNK_LENGTH):
-                records = _chunk_decoder.decode_lines(chunk) if '"process"' in chunk else []
-                if not records or len(records) != chunk.count("\n") or not all(one.process for one in records):
+        with open_bytes(file) as stream:
+            while len(rest) < _LONGEST_ORDINARY_LINE and (data := stream.read1(_CHUNK_BYTES)):
+                lines, newline, rest = (rest + data).rpartition(b"\n")
+                records = _chunk_decoder.decode_lines(lines) if b'"process"' in lines else []
+                if len(records) != lines.count(b"\n") + len(newline) or not all(one.process for one in records):
                     raise NotOrdinaryError
                 yield from enumerate(records, first)
                 first += len(records)
-    except (FileError, msgspec.DecodeError, RecursionError):
+    except (FileError, msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         raise NotOrdinaryError from None
-    if first == 1:
+    if rest or first == 1:
         raise NotOrdinaryError
 
 
