@@ -93,6 +93,7 @@ def main():
         "Peak memory",
     )
     measure("Short runs", files, 20)
+    measure("Short runs, gzipped", files, 20, gzipped=True)
     measure("Short runs, usematcha's format", files, 20, usematcha=True)
     if not arguments.skip_largest:
         measure("Short runs", files * 10, 20)

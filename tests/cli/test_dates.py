@@ -6,6 +6,7 @@ from datetime import date, datetime, timedelta
 
 import pytest
 
+from opentelemetry_instrumentation_matcha._cli import dates
 from opentelemetry_instrumentation_matcha._cli.dates import first_moment, last_moment
 
 
@@ -28,6 +29,7 @@ def unix(text):
         *("2026-12-25", "2026/12/25", "2026.12.25", "20261225", "25/12/2026", "12/25/2026", "25.12.2026", "25-12-2026"),
         *("25 Dec 2026", "Dec 25 2026", "December 25, 2026", "25th of December 2026", "25-DEC-2026", "25. 12. 2026"),
         *("Fri, 25 Dec 2026", " 2026-12-25\u00a0", "2026 Dec 25", "25Dec2026", "2026-12-25+01:00"),
+        "2026\u201312\u201325",
     ],
 )
 def test_a_day_is_read_however_it_is_typed(text):
@@ -62,6 +64,20 @@ def test_a_date_stands_for_all_of_its_day_month_or_year(text, first, after):
 )
 def test_a_time_stands_for_itself(text):
     assert first_moment(text) == last_moment(text) == unix("2026-12-01T13:30+00:00")
+
+
+@pytest.mark.parametrize(
+    ("text", "same"),
+    [("7 days ago", "2026-12-27"), ("1 week ago", "2026-12-27"), ("This month", "2027-01"), ("last month", "2026-12")],
+)
+def test_a_date_may_be_counted_back_from_today(monkeypatch, text, same):
+    class Clock(datetime):
+        @classmethod
+        def now(cls, tz=None):
+            return cls(2027, 1, 3, 12, tzinfo=tz)
+
+    monkeypatch.setattr(dates, "datetime", Clock)
+    assert (first_moment(text), last_moment(text)) == (first_moment(same), last_moment(same))
 
 
 def test_today_and_yesterday_are_local_days():

@@ -412,10 +412,11 @@ def test_labels_stay_text(usage, tmp_path):
         "10:30",
         "TRUE",
     ]
-    changed += ["50%", "1234567890123456", "'quoted"]
+    changed += ["50%", "1234567890123456", "'quoted", "=1\nx", "42\n", "\u3000=1"]
     kept = ["vision", "42", "a,b", 'say "hi"', "r2d2", "gpt-4", "mar", "語音"]
+    kept += ["two\nlines", r"two\nlines", "研究\u3000部", "a\u00a0b", "x\u200cy", "👩\u200d💻"]
     cells = {label: f"'{label}" for label in changed} | {label: label for label in kept}
-    cells |= {"a;=1": "a;'=1", "\t=1\n\x1b[2J": r"\t=1\n\x1b[2J"}
+    cells |= {"a;=1": "a;'=1", "a\n=1": "a\n'=1", "\t=1\r\x1b[2J\udcff": r"\t=1\r\x1b[2J\udcff"}
     for number, label in enumerate(cells):
         write(tmp_path / f"{number}.jsonl", Recording(f"r{number}", labels={"team": label}).spend(1).end())
     table = csv.DictReader(io.StringIO(usage("--by", "team", "--csv").out))

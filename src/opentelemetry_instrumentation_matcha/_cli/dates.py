@@ -7,9 +7,12 @@ import calendar
 import re
 from datetime import date, datetime, time, timedelta, timezone, tzinfo
 
-_EXAMPLES = "2026-12-01, 2026-12, 1 Dec 2026, '2026-12-01 14:30' or yesterday"
+_EXAMPLES = "2026-12-01, 2026-12, 1 Dec 2026, '2026-12-01 14:30', yesterday, '7 days ago' or 'last month'"
 _DAYS_AGO = {"": 0, "today": 0, "yesterday": 1, "tomorrow": -1}
+_AGO = re.compile(r"([0-9]{1,4}) (day|week)s? ago")
+_MONTHS_AGO = {"this month": 0, "last month": 1}
 _YEARS = range(1970, 3000)
+_DASH = re.compile("[\u2010-\u2015\u2212]")  # that a word processor puts for a hyphen
 _WEEKDAY = re.compile(r"^(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? ")
 _COMPACT_TIME = re.compile(r"(?<=^[0-9]{8})t([0-9]{2})([0-9]{2})([0-9]{2})")
 _YEAR_AFTER_TIME = re.compile(r"( [0-9]+:[0-9:]+(?: [a-z]+)?) ([0-9]{4})$")  # as `date` prints it
@@ -32,7 +35,7 @@ def last_moment(text: str) -> float:
 
 
 def _period(typed: str) -> tuple[float, float]:
-    text = _WEEKDAY.sub("", " ".join(typed.lower().split()))
+    text = _WEEKDAY.sub("", " ".join(_DASH.sub("-", typed).lower().split()))
     text = _YEAR_AFTER_TIME.sub(r" \2\1", _COMPACT_TIME.sub(r"t\1:\2:\3", text))
     try:
         if text == "now":
@@ -57,6 +60,11 @@ def _days(text: str, today: date) -> tuple[date, date]:
     """Returns the first day of a day, month or year, and the first day after it."""
     if text in _DAYS_AGO:
         return (first := today - timedelta(_DAYS_AGO[text])), first + timedelta(1)
+    if ago := _AGO.fullmatch(text):
+        return _days(str(today - timedelta(**{f"{ago[2]}s": int(ago[1])})), today)
+    if text in _MONTHS_AGO:
+        years, months = divmod(today.year * 12 + today.month - 1 - _MONTHS_AGO[text], 12)
+        return _days(f"{years}-{months + 1}", today)
     year, month, day = _numbers(text)
     if year not in _YEARS:
         raise ValueError(f"the year must be from {_YEARS[0]} to {_YEARS[-1]}")

@@ -30,11 +30,14 @@ _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)(?:uary|ruary|ch|i
 # What a spreadsheet runs as a formula, or turns into a number, a date or a truth value that it writes in another way.
 _NOT_TEXT = re.compile(
     rf"""\s*[-=+@#'"\uff1d\uff0b\uff0d\uff20].* | \s*(?:true|false)\s*
-    | (?!(?:0|[1-9][0-9]{{0,10}})$) (?=.*\d)
+    | (?!(?:0|[1-9][0-9]{{0,10}})\Z) (?=.*\d)
       (?:[-+.,/:%$€£¥()\s\d] | (?<=[\d.])[et](?=[-+\d]) | {_MONTH} | [ap]m$ | z$)+""",
-    re.IGNORECASE | re.VERBOSE,
+    re.IGNORECASE | re.VERBOSE | re.DOTALL,
 )
-_FORMULA_AFTER_SEMICOLON = re.compile(r'(?<=;)(?=[\s"]*[-=+@])')  # where much of Europe's Excel begins a new cell
+# Much of Europe's Excel begins a new cell at a semicolon, and then overlooks the quotes round a line break.
+_INNER_FORMULA = re.compile(r'(?<=[;\n])(?=[\s"]*[-=+@])')
+# What could steer a terminal or is not UTF-8. Joiners and wide spaces are part of many languages' spelling.
+_UNSAFE = re.compile(r"[\0-\t\v-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def usage_document(usage: Usage, unreadable: Sequence[str]) -> Document:
@@ -167,7 +170,7 @@ def _fields(sums: Sums) -> dict[str, object]:
 
 def _as_text(value: str) -> str:
     """Puts an apostrophe before what a spreadsheet would not take as text."""
-    value = _FORMULA_AFTER_SEMICOLON.sub("'", printable(value))
+    value = _INNER_FORMULA.sub("'", _UNSAFE.sub(lambda found: printable(found[0]), value))
     return f"'{value}" if _NOT_TEXT.fullmatch(value) else value
 
 
