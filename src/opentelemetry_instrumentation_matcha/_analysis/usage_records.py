@@ -36,7 +36,7 @@ from .process import known_sum
 
 _MOST_WAITING = 2000  # records of a file; reducing fewer at a time would keep more of them
 _ALWAYS_KEPT = (GpusRecord, SessionEndRecord)
-_decoder = msgspec.msgpack.Decoder(list[tuple[int, functools.reduce(operator.or_, RECORD_TYPES.values())]])  # type: ignore[misc,valid-type]
+_decoder = msgspec.msgpack.Decoder(list[tuple[int, functools.reduce(operator.or_, RECORD_TYPES.values())]])  # type: ignore[misc]
 
 _Numbered = tuple[int, Record]  # with its line number
 
