@@ -66,6 +66,7 @@ def test_torchrun_reports_the_work_of_all_its_ranks(jobs, sampler, samples):
             time.sleep(0.1)
             model(batch).sum().backward()
             optimizer.step()
+        del model  # freeing the group with it can deadlock on the GIL
         torch.distributed.destroy_process_group()
     """
     settings = {"OTEL_PYTHON_MATCHA_OUTPUT": "run.jsonl", "OTEL_PYTHON_MATCHA_SUMMARY": "true"}
