@@ -22,6 +22,7 @@ def main():
     torch.manual_seed(rank)
     model = DistributedDataParallel(Sorter().to(device))
     train(model, device, parse_arguments().steps, log=print if rank == 0 else lambda line: None)
+    del model  # first, since freeing a gloo group along with it can deadlock
     distributed.destroy_process_group()
 
 
