@@ -42,7 +42,7 @@ DRIVER_WAIT_S = 3.0
 """How long a session or a benchmark waits for the driver to name its GPUs."""
 
 # Each pass takes the GIL from the job. It divides a second, so that `hw.energy` is equally old at every export.
-_PASS_S, _SHORTEST_PASS_S = 0.25, 0.1
+_PASS_S, _SHORTEST_PASS_S = 0.5, 0.1
 _MEASURING_S = 0.1  # in one pass, so that a backlog holds up neither the run's total nor a flush
 _FLUSHING_PASS_S = 0.01
 _POLL_S = 0.002
@@ -87,6 +87,8 @@ class Meter:
         self.boundaries = boundaries
         self.wall = WallTime(clock)
         self.run = RunAccount(devices.began, tariff)
+        self.pass_s = _PASS_S
+        """The usual time between passes. An output that needs fresher totals may shorten it."""
         self.on_start: list[Callable[[], None]] = []
         self.on_pass: list[Callable[[float, bool], None]] = []
         """Each is called on the settling task with the time and whether it is flushing, to open and close windows."""
@@ -301,7 +303,7 @@ class Meter:
         if self.backlog.is_large:
             return _SHORTEST_PASS_S
         overdue_in_s = self._placed[0][0] - self._ago(_MOST_AGE_S, now) if self._placed else math.inf
-        return max(min(_PASS_S, overdue_in_s) - (self.clock.now() - now), _SHORTEST_PASS_S)
+        return max(min(self.pass_s, overdue_in_s) - (self.clock.now() - now), _SHORTEST_PASS_S)
 
     def _place_windows(self, now: float) -> None:
         """Put on the GPU's clock whatever it has reached, and tell the schedule what the job was doing then."""

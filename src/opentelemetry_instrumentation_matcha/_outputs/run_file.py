@@ -33,6 +33,7 @@ from .work import per_unit
 _MOST_WAITING = 100_000  # over half an hour of steps at the default span rate
 _LINES_PER_WRITE = 200  # few enough that the end of the run sees a slow disk make progress
 _ENERGY_INTERVAL_S = 0.7  # at least, between running totals; a killed job's file is to lack under 2 s of them
+_METER_PASS_S = 0.25  # which that promise needs too
 _IDLE_PASS_S = 1.0
 _PHASES_INTERVAL_NS = 2 * 10**9
 _RETRY_S = 5.0  # a full disk is not mended at once
@@ -101,7 +102,7 @@ class RunFileOutput(Output):
 
     def start(self) -> None:
         """Start the writing task."""
-        self._started_at = self._meter.clock.now()
+        self._started_at, self._meter.pass_s = self._meter.clock.now(), _METER_PASS_S
         try:
             self._task = self._meter.clock.repeat("run-file", self._write)
             self._account.on_update.append(self._task.wake)

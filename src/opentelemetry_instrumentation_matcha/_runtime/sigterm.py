@@ -30,10 +30,10 @@ from .._patches import Patches
 from . import interrupts
 from .sigaction import IS_AVAILABLE, SA_RESTART, SA_SIGINFO, Action, address_of, sigaction
 
-_POLL_S = 0.1  # how long the job may outrun the signal; each look takes the GIL from it
-_MOST_DELAY_S = 2.7  # with the poll and the process's teardown, under 3 s
+_POLL_S = 0.2  # how long the job may outrun the signal; each look takes the GIL from it
+_MOST_DELAY_S = 2.6  # with the poll and the process's teardown, under 3 s
 # mpirun kills all ranks outright when one has died, and Open MPI's after 1 s in any case. This lets the others save.
-_LEAST_DELAY_UNDER_MPI_S = 0.8
+_LEAST_DELAY_UNDER_MPI_S = 0.7
 _REPORT_S = 0.15  # kept from that for saying what was not delivered
 _PAUSE_S, _BETWEEN_PAUSES_S = 0.4, 0.002  # in between, the main thread can let go of a lock that we need
 _SWITCH_INTERVAL_S = 1e-4  # so that the job's busy threads hand us the GIL 50 times sooner than usual
@@ -188,8 +188,10 @@ class SigtermWatch:
     # The ending
 
     def _poll(self) -> float:
-        self._end_if_arrived()
-        self._install()  # again, if native code has had a handler for a while
+        if self._note(action := sigaction(SIGTERM)):
+            self._end_if_arrived()
+        elif _is_replaceable(action):  # native code has had a handler for a while
+            self._install()
         return _POLL_S
 
     def _end_if_arrived(self) -> None:
